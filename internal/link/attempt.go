@@ -1,0 +1,123 @@
+package link
+
+import (
+	"context"
+	"errors"
+	"net"
+	"net/netip"
+	"strconv"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"monarch_rdma/internal/fault"
+	"monarch_rdma/internal/sock"
+	"monarch_rdma/internal/wire"
+)
+
+// connectTimeout allows for two lost SYNs.
+const connectTimeout = 5 * time.Second
+
+// unixName stands for the owner's unix socket in a list of addresses. No
+// address in a handle can equal it, because it is longer than any can be.
+var unixName = string(make([]byte, wire.MaxText+1))
+
+var (
+	errOtherProcess = errors.New("another process answered")
+	errNoAnswer     = errors.New("no answer")
+)
+
+// attempt is one call to one address.
+type attempt struct {
+	owner   *wire.Owner
+	hello   wire.Hello
+	address string
+	likely  bool
+
+	stream *Stream // set once connected, and closed if err is set
+	err    error
+}
+
+// run sets no limit on the wait for the welcome: a frozen owner's kernel
+// accepts long before the owner answers.
+func (a *attempt) run(ctx context.Context) error {
+	connecting, cancel := context.WithTimeout(ctx, connectTimeout)
+	defer cancel()
+	s, err := a.connect(connecting)
+	if err != nil {
+		if connecting.Err() != nil {
+			return errNoAnswer
+		}
+		return err
+	}
+	a.stream = &Stream{Socket: s, Epoch: a.hello.Epoch, Unix: a.address == unixName}
+	stop := context.AfterFunc(ctx, s.Shutdown)
+	err = a.greet()
+	if !stop() {
+		err = errNoAnswer
+	}
+	if err != nil {
+		s.Close()
+	}
+	return err
+}
+
+func (a *attempt) connect(ctx context.Context) (s *sock.Socket, err error) {
+	if ctx.Err() != nil {
+		return nil, errNoAnswer
+	}
+	if a.address == unixName {
+		return sock.Dial(ctx, unixAddress(a.owner.Instance))
+	}
+	host, service, err := net.SplitHostPort(a.address)
+	if err != nil {
+		return nil, err
+	}
+	port, err := strconv.ParseUint(service, 10, 16)
+	if err != nil {
+		return nil, err
+	}
+	ips, err := lookup(ctx, host)
+	for _, ip := range ips {
+		if s, err = sock.Dial(ctx, sock.Address{IP: netip.AddrPortFrom(ip, uint16(port))}); err == nil {
+			break
+		}
+	}
+	return s, err
+}
+
+func (a *attempt) greet() error {
+	if _, err := a.stream.Write(a.hello.Append(nil)); err != nil {
+		return err
+	}
+	welcome, err := wire.ReadWelcome(a.stream)
+	switch {
+	case errors.Is(err, wire.ErrProtocol), err == nil && welcome.Instance != a.owner.Instance:
+		return errOtherProcess
+	case err != nil:
+		return err
+	case welcome.Verdict == wire.OtherVersion || welcome.Version != wire.Version:
+		return fault.Errorf(fault.Unavailable, "the owner speaks protocol version %d and this process %d: upgrade the older", welcome.Version, wire.Version)
+	case welcome.Verdict != wire.Accepted:
+		return fault.Errorf(fault.Unavailable, "the owner does not offer it")
+	}
+	return nil
+}
+
+// absent reports whether the attempt showed that the owner is not there.
+func (a *attempt) absent() bool {
+	return errors.Is(a.err, unix.ECONNREFUSED) || errors.Is(a.err, errOtherProcess)
+}
+
+// interrupted reports whether something is there that may answer next time.
+func (a *attempt) interrupted() bool {
+	return errors.Is(a.err, unix.EBUSY) || a.stream != nil && !a.absent()
+}
+
+func (a *attempt) name() string {
+	if a.address == unixName {
+		return "its unix socket"
+	}
+	quoted := strconv.QuoteToASCII(a.address)
+	return quoted[1 : len(quoted)-1]
+}

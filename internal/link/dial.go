@@ -1,0 +1,216 @@
+package link
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"monarch_rdma/internal/fault"
+	"monarch_rdma/internal/fd"
+	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/wire"
+)
+
+// Paths is the kinds of socket that a dial may use.
+type Paths uint8
+
+// The paths.
+const (
+	UnixPath Paths = 1 << iota
+	TCPPath
+	AnyPath = UnixPath | TCPPath
+)
+
+const (
+	// headStart is how long the likeliest address runs alone.
+	headStart = 200 * time.Millisecond
+	// lastCall is how long the other addresses have to answer once the likeliest
+	// has refused: enough for a cloned machine that only seems to be this one.
+	lastCall = 500 * time.Millisecond
+)
+
+// ErrGone is wrapped by an error that shows the owner to have exited.
+var ErrGone = errors.New("it has exited")
+
+// Dial opens a stream to the owner, in the current epoch.
+//
+// It fails at once if the owner has exited, and after one round of its
+// addresses if it has never answered. Otherwise it tries until ctx ends: the
+// owner is only frozen, or the network may come back.
+func (p *Peer) Dial(ctx context.Context, service wire.Service, paths Paths) (*Stream, error) {
+	for pause := time.Millisecond; ; pause = min(2*pause, 250*time.Millisecond) {
+		attempts := p.attempts(service, paths)
+		winner := race(ctx, attempts)
+		if winner != nil {
+			p.note(winner, nil)
+			return winner.stream, nil
+		}
+		if ctx.Err() != nil {
+			return nil, context.Cause(ctx)
+		}
+		final, err := p.explain(attempts)
+		if p.note(nil, err); final {
+			return nil, err
+		}
+		if err := Pause(ctx, pause); err != nil {
+			return nil, err
+		}
+	}
+}
+
+// Pause sleeps, unless ctx ends first.
+func Pause(ctx context.Context, d time.Duration) error {
+	select {
+	case <-time.After(d):
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+// attempts lists where to call. The first is likely if there is reason to
+// think that the owner, while it lives, answers there.
+func (p *Peer) attempts(service wire.Service, paths Paths) (attempts []*attempt) {
+	hello := wire.Hello{
+		Oldest: wire.Version, Newest: wire.Version, Service: service,
+		Target: p.Owner.Instance.Alias(), Holder: p.id, Epoch: p.Epoch(),
+	}
+	add := func(address string, likely bool) {
+		if !slices.ContainsFunc(attempts, func(a *attempt) bool { return a.address == address }) {
+			attempts = append(attempts, &attempt{owner: p.Owner, hello: hello, address: address, likely: likely && len(attempts) == 0})
+		}
+	}
+	p.mu.Lock()
+	known := p.known
+	p.mu.Unlock()
+	// A known address that is not local shows that the site was only a clone.
+	// Where it is not, a missing unix socket tells of an exit, whoever has taken
+	// the port since.
+	local := p.SameSite() && (known == "" || known == p.Owner.Local)
+	if paths == UnixPath || local && (paths == AnyPath || !unixSocketExists(p.Owner.Instance)) {
+		add(unixName, true)
+	}
+	if paths&TCPPath != 0 {
+		if known != "" {
+			add(known, true)
+		}
+		if p.SameSite() {
+			add(p.Owner.Local, true)
+		}
+		for _, address := range p.Owner.Addresses {
+			add(address, false)
+		}
+	}
+	return attempts
+}
+
+// race returns the first attempt that the owner accepts, or nil. Every attempt
+// has ended by then.
+func race(ctx context.Context, attempts []*attempt) (winner *attempt) {
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	ended := make(chan *attempt)
+	othersMay := make(chan struct{})
+	for _, a := range attempts {
+		guard.Go(func() {
+			defer func() { ended <- a }()
+			defer guard.Catch(&a.err)
+			if attempts[0].likely && !a.likely {
+				select {
+				case <-othersMay:
+				case <-time.After(headStart):
+				case <-ctx.Done():
+				}
+			}
+			a.err = a.run(ctx)
+		})
+	}
+	for range attempts {
+		switch a := <-ended; {
+		case a.err == nil && winner == nil:
+			winner = a
+			stop()
+		case a.err == nil:
+			a.stream.Close()
+		case a.likely:
+			close(othersMay)
+			if a.absent() {
+				defer time.AfterFunc(lastCall, stop).Stop()
+			}
+		}
+	}
+	return winner
+}
+
+func (p *Peer) note(winner *attempt, trouble error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.trouble = trouble
+	if winner == nil {
+		return
+	}
+	p.reached = true
+	if !winner.stream.Unix {
+		p.known = winner.address
+	}
+	p.acknowledged.Store(max(p.acknowledged.Load(), winner.hello.Epoch))
+}
+
+// explain turns a lost race into one error, and says whether it is final.
+func (p *Peer) explain(attempts []*attempt) (final bool, err error) {
+	var reasons []string
+	var interrupted, silent, refused bool
+	for _, a := range attempts {
+		if fault.KindOf(a.err) == fault.Unavailable { // the owner itself said no
+			return true, a.err
+		}
+		if fd.Exhausted(a.err) {
+			return true, fault.Errorf(fault.Failed, "cannot connect to %s: %w", p.Owner, a.err)
+		}
+		reasons = append(reasons, a.String())
+		interrupted = interrupted || a.interrupted()
+		silent = silent || !a.absent() && !errors.Is(a.err, unix.ENETUNREACH) && !errors.Is(a.err, unix.EADDRNOTAVAIL)
+		refused = refused || a.absent() && !isOurs(a.address)
+	}
+	if len(attempts) == 0 {
+		reasons = []string{"it advertises no address"}
+	}
+	tried := strings.Join(reasons, "; ")
+	p.mu.Lock()
+	reached := p.reached
+	p.mu.Unlock()
+	switch {
+	case len(attempts) > 0 && attempts[0].likely && attempts[0].absent():
+		return true, fault.Errorf(fault.Unreachable, "cannot reach %s: %w (%s)", p.Owner, ErrGone, tried)
+	case refused && !silent:
+		return true, fault.Errorf(fault.Unreachable,
+			"cannot reach %s: %s. Either %w, or it runs behind NAT and needs rdma_advertise_host", p.Owner, tried, ErrGone)
+	}
+	return !reached && !interrupted, fault.Errorf(fault.Unreachable,
+		"cannot reach %s: %s. Check rdma_host and rdma_port there against the firewall; behind NAT, set rdma_advertise_host", p.Owner, tried)
+}
+
+// isOurs reports whether an address leads back to this host, as docker0's may,
+// so that a refusal there says nothing about another.
+func isOurs(address string) bool {
+	to, _ := netip.ParseAddrPort(address)
+	return to.Addr().IsLoopback() || len(interfaceAddresses(func(_ string, ip netip.Addr) bool { return ip == to.Addr() })) > 0
+}
+
+func (a *attempt) String() string {
+	switch {
+	case errors.Is(a.err, unix.ECONNREFUSED):
+		return a.name() + " refused the connection"
+	case errors.Is(a.err, errOtherProcess):
+		return a.name() + " is another process"
+	case errors.Is(a.err, errNoAnswer):
+		return a.name() + " did not answer"
+	}
+	return fmt.Sprintf("%s: %v", a.name(), a.err)
+}

@@ -1,0 +1,190 @@
+package link
+
+import (
+	"crypto/rand"
+	"errors"
+	"net"
+	"os"
+	"sync"
+	"time"
+
+	"monarch_rdma/internal/fault"
+	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/sock"
+	"monarch_rdma/internal/wire"
+)
+
+// helloTimeout is how long a connection may take to say what it wants.
+const helloTimeout = 5 * time.Second
+
+// A Service serves the streams of one kind.
+type Service struct {
+	// Serve runs until the stream ends. The listener closes the stream.
+	Serve func(*Stream)
+	// Fenced is set if the streams carry writes. A holder's new epoch shuts its
+	// older ones down, and is acknowledged only after Serve has returned.
+	Fenced bool
+}
+
+// Listener is an owner's one door, on TCP and on a unix socket.
+type Listener struct {
+	owner    *wire.Owner
+	alias    wire.Alias
+	services map[wire.Service]Service
+	doors    []*sock.Socket
+	running  sync.WaitGroup
+
+	mu     sync.Mutex
+	open   map[*sock.Socket]struct{} // nil once closed
+	fenced map[wire.HolderID]map[*Stream]chan struct{}
+}
+
+// Listen opens a listener under a new identity, and starts serving.
+func Listen(b Binding, services map[wire.Service]Service) (*Listener, error) {
+	l := &Listener{
+		owner:    &wire.Owner{Site: here(), PID: uint32(os.Getpid()), Host: hostname()},
+		services: services,
+		open:     map[*sock.Socket]struct{}{},
+		fenced:   map[wire.HolderID]map[*Stream]chan struct{}{},
+	}
+	_, _ = rand.Read(l.owner.Instance[:]) // never fails
+	l.alias = l.owner.Instance.Alias()
+	local, _, err := sock.Listen(unixAddress(l.owner.Instance))
+	if err != nil {
+		return nil, fault.Errorf(fault.Failed, "cannot listen on a unix socket: %w", err)
+	}
+	l.doors = append(l.doors, local)
+	if err := l.bind(b); err != nil {
+		l.Close()
+		return nil, err
+	}
+	for _, door := range l.doors {
+		l.spawn(func() { l.accept(door, door == local) })
+	}
+	return l, nil
+}
+
+// Owner describes this listener for handles.
+func (l *Listener) Owner() *wire.Owner { return l.owner }
+
+// Close ends every stream, and returns when their services have.
+func (l *Listener) Close() {
+	for _, door := range l.doors {
+		door.Close()
+	}
+	l.mu.Lock()
+	for s := range l.open {
+		s.Shutdown()
+	}
+	l.open = nil
+	l.mu.Unlock()
+	l.running.Wait()
+}
+
+func (l *Listener) spawn(f func()) {
+	l.running.Add(1)
+	guard.Go(func() {
+		defer l.running.Done()
+		f()
+	})
+}
+
+func (l *Listener) accept(door *sock.Socket, unix bool) {
+	for {
+		s, err := door.Accept()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		}
+		if err != nil { // out of descriptors, most likely: callers wait in the backlog
+			time.Sleep(20 * time.Millisecond)
+			continue
+		}
+		l.spawn(func() {
+			defer s.Close()
+			if l.track(s) {
+				defer l.untrack(s)
+				l.serve(&Stream{Socket: s, Unix: unix})
+			}
+		})
+	}
+}
+
+func (l *Listener) track(s *sock.Socket) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.open != nil {
+		l.open[s] = struct{}{}
+	}
+	return l.open != nil
+}
+
+func (l *Listener) untrack(s *sock.Socket) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	delete(l.open, s)
+}
+
+func (l *Listener) serve(s *Stream) {
+	impatience := time.AfterFunc(helloTimeout, s.Shutdown)
+	hello, err := wire.ReadHello(s)
+	if !impatience.Stop() || err != nil {
+		return
+	}
+	s.Epoch = hello.Epoch
+	service, known := l.services[hello.Service]
+	welcome := wire.Welcome{Version: wire.Version, Instance: l.owner.Instance}
+	switch {
+	case hello.Target != l.alias:
+		welcome.Verdict, welcome.Instance = wire.OtherProcess, wire.Instance{}
+	case hello.Oldest > wire.Version || hello.Newest < wire.Version:
+		welcome.Verdict = wire.OtherVersion
+	case !known:
+		welcome.Verdict = wire.NoService
+	default:
+		if service.Fenced {
+			defer l.enrol(hello.Holder, s)()
+		}
+		l.fence(hello.Holder, hello.Epoch)
+	}
+	if _, err := s.Write(welcome.Append(nil)); err == nil && welcome.Verdict == wire.Accepted {
+		service.Serve(s)
+	}
+}
+
+// enrol makes a stream subject to its holder's later epochs, until leave.
+func (l *Listener) enrol(holder wire.HolderID, s *Stream) (leave func()) {
+	left := make(chan struct{})
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.fenced[holder] == nil {
+		l.fenced[holder] = map[*Stream]chan struct{}{}
+	}
+	l.fenced[holder][s] = left
+	return func() {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		if delete(l.fenced[holder], s); len(l.fenced[holder]) == 0 {
+			delete(l.fenced, holder)
+		}
+		close(left)
+	}
+}
+
+// fence returns when no stream of an earlier epoch can write any more.
+//
+// Epochs need not be remembered: a holder sends nothing before its welcome,
+// and nothing new on a stream whose epoch it has left.
+func (l *Listener) fence(holder wire.HolderID, epoch uint64) {
+	var stale []chan struct{}
+	l.mu.Lock()
+	for s, left := range l.fenced[holder] {
+		if s.Epoch < epoch {
+			s.Shutdown()
+			stale = append(stale, left)
+		}
+	}
+	l.mu.Unlock()
+	for _, left := range stale {
+		<-left
+	}
+}

@@ -1,0 +1,88 @@
+package link
+
+import (
+	"context"
+	"crypto/rand"
+	"sync"
+	"sync/atomic"
+
+	"monarch_rdma/internal/flight"
+	"monarch_rdma/internal/wire"
+)
+
+// Peer is one holder's standing with one owner.
+type Peer struct {
+	Owner *wire.Owner
+
+	site wire.Site // the holder's
+	id   wire.HolderID
+
+	epoch        atomic.Uint64
+	acknowledged atomic.Uint64 // the newest epoch that the owner has welcomed
+	fencing      flight.Flight
+	calling      flight.Flight
+
+	mu      sync.Mutex
+	reached bool   // the owner has answered before
+	known   string // the TCP address at which it last did
+	trouble error  // why the latest dial has not succeeded
+	control *caller
+	closed  bool
+}
+
+// NewPeer connects nothing yet.
+func NewPeer(owner *wire.Owner) *Peer {
+	p := &Peer{Owner: owner, site: here()}
+	_, _ = rand.Read(p.id[:]) // never fails
+	return p
+}
+
+// SameHost reports whether the owner seems to run under this kernel.
+func (p *Peer) SameHost() bool { return p.site.Host == p.Owner.Site.Host }
+
+// SameSite reports whether the owner seems to share this network namespace.
+func (p *Peer) SameSite() bool { return p.site == p.Owner.Site }
+
+// Epoch returns the current epoch. Streams of an earlier one carry nothing new.
+func (p *Peer) Epoch() uint64 { return p.epoch.Load() }
+
+// Spoil records that a write sent in the given epoch may yet land. It must be
+// called before that write is reported as failed, or sent again.
+func (p *Peer) Spoil(epoch uint64) { p.epoch.CompareAndSwap(epoch, epoch+1) }
+
+// Fenced reports whether no failed write can land any more.
+func (p *Peer) Fenced() bool { return p.acknowledged.Load() >= p.epoch.Load() }
+
+// Fence returns once no write that failed before the call can land any more.
+func (p *Peer) Fence(ctx context.Context) error {
+	for want := p.epoch.Load(); p.acknowledged.Load() < want; {
+		err := p.fencing.Do(ctx, func(ctx context.Context) error {
+			s, err := p.Dial(ctx, wire.ControlService, AnyPath)
+			if err == nil {
+				s.Close()
+			}
+			return err
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Trouble says why the owner has not been reached lately, or returns nil.
+func (p *Peer) Trouble() error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.trouble
+}
+
+// Close ends the control stream. Transports close their own streams.
+func (p *Peer) Close() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.closed = true
+	if p.control != nil {
+		p.control.stream.Shutdown()
+	}
+}

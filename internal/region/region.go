@@ -1,0 +1,46 @@
+// Package region keeps an owner's exposed memory: who may touch it, who is
+// touching it now, and when it is safe to let go.
+package region
+
+import (
+	"sync/atomic"
+
+	"monarch_rdma/internal/wire"
+)
+
+// revokedBit shares a word with the lease count, so that taking a lease and
+// seeing that it is allowed are one step.
+const revokedBit = 1 << 62
+
+// Region is one exposed buffer. Its exported fields never change.
+type Region struct {
+	ID     wire.BufferID
+	Key    wire.Key
+	Data   []byte
+	Access wire.Access
+	Offers wire.Routes
+
+	state     atomic.Int64
+	onRelease func(wire.BufferID)
+	released  chan struct{} // made by the first Drop, under Table.mu
+}
+
+// acquire takes a lease, unless a Drop has begun: so a Drop waits only for
+// leases that already exist.
+func (r *Region) acquire() bool {
+	for {
+		state := r.state.Load()
+		if state&revokedBit != 0 {
+			return false
+		}
+		if r.state.CompareAndSwap(state, state+1) {
+			return true
+		}
+	}
+}
+
+// Release ends a lease taken by [Table.Acquire].
+func (r *Region) Release() { r.state.Add(-1) }
+
+// Leased reports whether any lease is held.
+func (r *Region) Leased() bool { return r.state.Load()&^revokedBit != 0 }

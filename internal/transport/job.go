@@ -1,0 +1,143 @@
+package transport
+
+import (
+	"sync"
+	"sync/atomic"
+
+	"monarch_rdma/internal/wire"
+)
+
+// Op moves Remote.Size bytes between a remote range and Local, which is as long.
+type Op struct {
+	Remote wire.Range
+	Local  []byte
+	Index  int // its place in the user's action
+}
+
+// Piece is a part of an operation, small enough to move in one go.
+type Piece struct {
+	Op         *Op
+	Skip, Size uint64
+	Err        error // set by the transport if the piece failed
+}
+
+// Remote returns the piece's remote range.
+func (p *Piece) Remote() wire.Range {
+	r := p.Op.Remote
+	r.Offset, r.Size = r.Offset+p.Skip, p.Size
+	return r
+}
+
+// Local returns the piece's local memory.
+func (p *Piece) Local() []byte { return p.Op.Local[p.Skip:][:p.Size] }
+
+// An Observer hears of a job's end, after which nothing touches its local
+// memory. It is called with no lock of the job's or the transport's held.
+type Observer interface {
+	JobEnded(failures map[*Op]error)
+}
+
+// Job is operations of one kind on one owner. A transport cuts it into pieces
+// and settles each; it ends when none is left.
+type Job struct {
+	Kind     wire.Kind
+	Ops      []Op   // at least one; shared, and never written
+	Size     uint64 // bytes in all
+	Observer Observer
+	Carrier  any // for the transport's own use
+
+	ended atomic.Bool
+
+	mu       sync.Mutex
+	next     int    // the first operation that is not wholly cut
+	skip     uint64 // how much of it is
+	open     int    // cuts not yet settled
+	cause    error
+	failures map[*Op]error
+
+	// The job's place in a Queue, guarded by that queue's lock.
+	before, after *Job
+}
+
+// Cut appends the next pieces, up to a size and a count, and reports whether
+// more are left. Unless there were none, they have to be passed to Settle.
+func (j *Job) Cut(pieces []Piece, size uint64, count int) (_ []Piece, more bool) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if j.next < len(j.Ops) {
+		j.open++
+	}
+	for ; j.next < len(j.Ops) && size > 0 && count > 0; count-- {
+		op := &j.Ops[j.next]
+		piece := Piece{Op: op, Skip: j.skip, Size: min(op.Remote.Size-j.skip, size)}
+		pieces, size = append(pieces, piece), size-piece.Size
+		if j.skip += piece.Size; j.skip == op.Remote.Size {
+			j.next, j.skip = j.next+1, 0
+		}
+	}
+	return pieces, j.next < len(j.Ops)
+}
+
+// Settle records the outcome of one Cut, whose memory is no longer in use.
+// What is left of an operation that failed is not cut.
+func (j *Job) Settle(pieces []Piece) {
+	j.mu.Lock()
+	for i := range pieces {
+		if p := &pieces[i]; p.Err != nil {
+			j.fail(p.Op, p.Err)
+			if j.next < len(j.Ops) && p.Op == &j.Ops[j.next] {
+				j.next, j.skip = j.next+1, 0
+			}
+		}
+	}
+	j.open--
+	j.unlockAndEnd()
+}
+
+// Abort fails whatever has not been cut. The first cause stands.
+func (j *Job) Abort(cause error) {
+	j.mu.Lock()
+	if j.cause == nil {
+		j.cause = cause
+	}
+	for ; j.next < len(j.Ops); j.next++ {
+		j.fail(&j.Ops[j.next], cause)
+	}
+	j.unlockAndEnd()
+}
+
+// Cause returns why the job was aborted, or nil.
+func (j *Job) Cause() error {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return j.cause
+}
+
+// Ended reports whether every operation has ended.
+func (j *Job) Ended() bool { return j.ended.Load() }
+
+func (j *Job) fail(op *Op, err error) {
+	if j.failures == nil {
+		j.failures = map[*Op]error{}
+	}
+	if j.failures[op] == nil {
+		j.failures[op] = err
+	}
+}
+
+func (j *Job) unlockAndEnd() {
+	last := j.open == 0 && j.next == len(j.Ops) && !j.ended.Swap(true)
+	j.mu.Unlock()
+	if last {
+		j.Observer.JobEnded(j.failures)
+	}
+}
+
+// FailAll gives err to each piece that has no error yet.
+func FailAll(pieces []Piece, err error) {
+	for i := range pieces {
+		if pieces[i].Err == nil {
+			pieces[i].Err = err
+		}
+	}
+}

@@ -1,0 +1,34 @@
+package wire
+
+import "monarch_rdma/internal/fault"
+
+// Status is an owner's verdict on one range or one control request.
+type Status uint8
+
+// The statuses.
+const (
+	OK Status = iota
+	Unknown
+	OutOfBounds
+	ReadOnly
+	BadMemory
+	RouteOff
+	BadRequest
+)
+
+var statusErrors = [...]error{
+	Unknown:     fault.Errorf(fault.Dropped, "the buffer was dropped, or is not known to its owner"),
+	OutOfBounds: fault.Errorf(fault.Failed, "the range lies outside the buffer"),
+	ReadOnly:    fault.Errorf(fault.Failed, "the owner refused: the buffer is read-only"),
+	BadMemory:   fault.Errorf(fault.Failed, "the owner's memory is no longer there: it was unmapped or protected, or its file was truncated"),
+	RouteOff:    fault.Errorf(fault.Unavailable, "the owner has turned it off"),
+	BadRequest:  fault.Errorf(fault.Failed, "the owner did not understand the request: upgrade monarch_rdma there"),
+}
+
+// Err returns what the status means to a holder, or nil for OK.
+func (s Status) Err() error {
+	if int(s) < len(statusErrors) {
+		return statusErrors[s]
+	}
+	return fault.Errorf(fault.Failed, "the owner refused with status %d, which this release does not know", s)
+}

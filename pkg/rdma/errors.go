@@ -1,0 +1,98 @@
+package rdma
+
+import (
+	"fmt"
+	"strings"
+
+	"monarch_rdma/internal/fault"
+)
+
+// The kinds of error, for [errors.Is].
+var (
+	// ErrInvalid is a mistake in the arguments, found before any byte moves.
+	ErrInvalid error = fault.Invalid
+	// ErrTimeout means that the operation's time ran out.
+	ErrTimeout error = fault.Timeout
+	// ErrUnreachable means that the owner is gone or out of reach.
+	ErrUnreachable error = fault.Unreachable
+	// ErrDropped means that the buffer was dropped, or is not known to its owner.
+	ErrDropped error = fault.Dropped
+	// ErrUnavailable means that there is no transport, or none in common.
+	ErrUnavailable error = fault.Unavailable
+)
+
+func invalid(format string, args ...any) error { return fault.Errorf(fault.Invalid, format, args...) }
+
+// Failure is one operation that failed.
+type Failure struct {
+	Index     int    // its place among the operations of its action
+	Operation string // such as "read" or "write"
+	Owner     string
+	Transport string // empty if it failed before it had a route
+	Err       error
+}
+
+func (f Failure) Error() string { return f.subject() + ": " + f.Err.Error() }
+
+func (f Failure) Unwrap() error { return f.Err }
+
+func (f Failure) subject() string {
+	if f.Transport == "" {
+		return fmt.Sprintf("%s on %s", f.Operation, f.Owner)
+	}
+	return fmt.Sprintf("%s on %s over %s", f.Operation, f.Owner, f.Transport)
+}
+
+// TransferError is the error of a [Transfer]. It matches the kind of each failure.
+type TransferError struct {
+	Operations int       // how many the transfer had
+	Failures   []Failure // in order of Index
+}
+
+// Error lists every failure, with those that differ only by index on one line.
+func (e *TransferError) Error() string {
+	if e.Operations == 1 {
+		return e.Failures[0].Error()
+	}
+	var lines []string
+	indexes := map[string][]int{}
+	for _, f := range e.Failures {
+		line := f.Error()
+		if indexes[line] == nil {
+			lines = append(lines, line)
+		}
+		indexes[line] = append(indexes[line], f.Index)
+	}
+	var b strings.Builder
+	fmt.Fprintf(&b, "%d of %d operations failed:", len(e.Failures), e.Operations)
+	for _, line := range lines {
+		fmt.Fprintf(&b, "\n  operation %s, %s", spans(indexes[line]), line)
+	}
+	return b.String()
+}
+
+func (e *TransferError) Unwrap() []error {
+	errs := make([]error, len(e.Failures))
+	for i, f := range e.Failures {
+		errs[i] = f
+	}
+	return errs
+}
+
+// spans writes ascending numbers as "0-3, 7".
+func spans(numbers []int) string {
+	var parts []string
+	for first := 0; first < len(numbers); {
+		last := first
+		for last+1 < len(numbers) && numbers[last+1] == numbers[last]+1 {
+			last++
+		}
+		if last == first {
+			parts = append(parts, fmt.Sprint(numbers[first]))
+		} else {
+			parts = append(parts, fmt.Sprintf("%d-%d", numbers[first], numbers[last]))
+		}
+		first = last + 1
+	}
+	return strings.Join(parts, ", ")
+}

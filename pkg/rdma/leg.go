@@ -1,0 +1,127 @@
+package rdma
+
+import (
+	"monarch_rdma/internal/fault"
+	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/transport"
+	"monarch_rdma/internal/wire"
+)
+
+// group is operations that can share a route and a frame.
+type group struct {
+	groupKey
+	ops  []transport.Op
+	size uint64
+}
+
+type groupKey struct {
+	peer   *peer
+	offers wire.Routes
+	kind   wire.Kind
+}
+
+func (g *group) add(op transport.Op) {
+	g.ops = append(g.ops, op)
+	g.size += op.Remote.Size
+}
+
+// leg is a group on its way over one route. It has a hold on its transfer.
+type leg struct {
+	transfer *Transfer
+	peer     *peer
+	choice   choice
+	route    int
+	conn     transport.Conn
+	job      transport.Job
+}
+
+// dispatch starts a group on the best route, without waiting. The caller has a hold.
+func (t *Transfer) dispatch(g group, c choice) {
+	if route, conn := g.peer.best(c); conn != nil {
+		t.launch(g, c, route, conn)
+		return
+	}
+	t.hold()
+	go func() {
+		var err error
+		defer func() { t.release(t.failAll(g, err)...) }()
+		defer guard.Catch(&err)
+		route, conn, err := g.peer.connect(t.context(), c)
+		if err == nil {
+			t.launch(g, c, route, conn)
+		}
+	}()
+}
+
+func (t *Transfer) failAll(g group, err error) (failures []Failure) {
+	if err == nil {
+		return nil
+	}
+	failure := Failure{Operation: g.kind.String(), Owner: g.peer.Owner.String(), Err: t.manager.elaborate(err, g.peer.Owner)}
+	for i := range g.ops {
+		failure.Index = g.ops[i].Index
+		failures = append(failures, failure)
+	}
+	return failures
+}
+
+func (t *Transfer) launch(g group, c choice, route int, conn transport.Conn) {
+	t.mu.Lock()
+	t.open++
+	if cause := t.cause; cause != nil {
+		t.mu.Unlock()
+		t.release(t.failAll(g, cause)...)
+		return
+	}
+	l := &t.firstLeg
+	if len(t.legs) > 0 {
+		l = new(leg)
+	}
+	l.transfer, l.peer, l.choice, l.route, l.conn = t, g.peer, c, route, conn
+	l.job.Kind, l.job.Ops, l.job.Size, l.job.Observer = g.kind, g.ops, g.size, l
+	t.legs = append(t.legs, l)
+	t.mu.Unlock()
+	conn.Start(&l.job)
+}
+
+func (l *leg) abort(cause error) {
+	if !l.job.Ended() {
+		l.job.Abort(cause)
+		l.conn.Cancel(&l.job)
+	}
+}
+
+// JobEnded implements [transport.Observer]. Operations that this route could
+// not carry go on to the next.
+func (l *leg) JobEnded(errs map[*transport.Op]error) {
+	t := l.transfer
+	if len(errs) == 0 {
+		t.release()
+		return
+	}
+	var failures []Failure
+	var setbacks [len(routeOrder)]error
+	if l.choice.setbacks != nil {
+		setbacks = *l.choice.setbacks
+	}
+	again := group{groupKey: groupKey{l.peer, l.choice.offers, l.job.Kind}}
+	owner, elaborated := l.peer.Owner.String(), map[error]error{}
+	for i := range l.job.Ops {
+		op := &l.job.Ops[i]
+		switch err := errs[op]; {
+		case err == nil:
+		case fault.KindOf(err) == fault.Unavailable:
+			again.add(*op)
+			setbacks[l.route] = err
+		default:
+			if elaborated[err] == nil {
+				elaborated[err] = t.manager.elaborate(err, l.peer.Owner)
+			}
+			failures = append(failures, Failure{op.Index, l.job.Kind.String(), owner, routeOrder[l.route].String(), elaborated[err]})
+		}
+	}
+	if len(again.ops) > 0 {
+		t.dispatch(again, choice{l.choice.offers, l.choice.allowed, &setbacks})
+	}
+	t.release(failures...)
+}

@@ -1,0 +1,146 @@
+package rdma
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"log/slog"
+	"os"
+	"sync"
+	"sync/atomic"
+
+	"monarch_rdma/internal/fault"
+	"monarch_rdma/internal/transport"
+	"monarch_rdma/internal/wire"
+	"monarch_rdma/pkg/shm"
+	"monarch_rdma/pkg/tcp"
+)
+
+// Manager is a process's end of every transfer: it owns buffers and holds
+// connections. One is enough, and it is safe for concurrent use. It listens
+// from its first buffer on, and connects to an owner on first use.
+type Manager struct {
+	settings atomic.Pointer[Settings]
+	dialers  [len(routeOrder)]transport.Dialer
+	peers    sync.Map // wire.Instance to *peer
+	closed   atomic.Bool
+
+	mu     sync.Mutex // serialises Configure, opening the server, and Close
+	server atomic.Pointer[server]
+
+	runningMu sync.Mutex
+	running   map[*Transfer]struct{} // those that outlived their call
+}
+
+// NewManager returns a manager that has opened nothing yet.
+func NewManager(settings Settings) (*Manager, error) {
+	m := &Manager{running: map[*Transfer]struct{}{}}
+	m.dialers = [...]transport.Dialer{shm.NewDialer(), nil, tcp.NewDialer(m.tcpOptions)}
+	return m, m.Configure(settings)
+}
+
+func (m *Manager) tcpOptions() tcp.Options {
+	s := m.settings.Load()
+	return tcp.Options{Streams: s.TCPParallelism, MaxChunk: uint64(min(cmp.Or(s.MaxChunkSizeMB, defaultChunkMB), 1<<20)) << 20}
+}
+
+// Settings returns the settings in force.
+func (m *Manager) Settings() Settings { return *m.settings.Load() }
+
+// Configure replaces the settings, from the next transfer and the next buffer
+// on. It refuses a change that can no longer take effect.
+func (m *Manager) Configure(s Settings) error {
+	if err := s.check(); err != nil {
+		return err
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	old := m.settings.Load()
+	if server := m.server.Load(); server != nil {
+		for name, changed := range map[string]bool{
+			"rdma_host": s.Host != old.Host, "rdma_port": s.Port != old.Port, "rdma_advertise_host": s.AdvertiseHost != old.AdvertiseHost,
+		} {
+			if changed {
+				return invalid("%s can no longer take effect: this process is already listening at %s. Set it before the first buffer",
+					name, server.listener.Owner().Local)
+			}
+		}
+	}
+	m.settings.Store(&s)
+	if s.Debug && (old == nil || !old.Debug) {
+		m.log(slog.LevelInfo, "no RDMA devices: this release has no ibverbs transport")
+	}
+	return nil
+}
+
+// IbverbsAvailable reports whether this host has a usable RDMA device.
+func (m *Manager) IbverbsAvailable() bool { return false }
+
+// Backend names the transport between hosts: "ibverbs", "tcp" or "none".
+func (m *Manager) Backend() string {
+	if m.settings.Load().DisableTCPFallback {
+		return "none"
+	}
+	return "tcp"
+}
+
+func (m *Manager) log(level slog.Level, format string, args ...any) {
+	s, message := m.settings.Load(), fmt.Sprintf(format, args...)
+	if s.Debug {
+		fmt.Fprintln(os.Stderr, "monarch_rdma:", message)
+	}
+	cmp.Or(s.Logger, slog.Default()).Log(context.Background(), level, message)
+}
+
+// Close ends every transfer, drops every buffer and closes every socket.
+//
+// If ctx ends before each buffer is known to be untouched, Close returns an
+// error and leaves the listener open to find out. It can be called again.
+func (m *Manager) Close(ctx context.Context) error {
+	m.mu.Lock()
+	m.closed.Store(true)
+	m.mu.Unlock()
+	for _, t := range m.runningTransfers() {
+		t.abort(fault.ErrClosed)
+		<-t.Done()
+	}
+	m.peers.Range(func(_, p any) bool {
+		p.(*peer).close()
+		return true
+	})
+	if server := m.server.Load(); server != nil {
+		return server.close(ctx)
+	}
+	return nil
+}
+
+func (m *Manager) runningTransfers() (running []*Transfer) {
+	m.runningMu.Lock()
+	defer m.runningMu.Unlock()
+	for t := range m.running {
+		running = append(running, t)
+	}
+	return running
+}
+
+// track lets Close find a transfer. It reports false if Close has begun.
+func (m *Manager) track(t *Transfer) bool {
+	m.runningMu.Lock()
+	defer m.runningMu.Unlock()
+	m.running[t] = struct{}{}
+	return !m.closed.Load()
+}
+
+func (m *Manager) untrack(t *Transfer) {
+	m.runningMu.Lock()
+	defer m.runningMu.Unlock()
+	delete(m.running, t)
+}
+
+func (m *Manager) peer(owner *wire.Owner) *peer {
+	p, ok := m.peers.Load(owner.Instance)
+	if !ok {
+		p, _ = m.peers.LoadOrStore(owner.Instance, newPeer(m, owner))
+	}
+	return p.(*peer)
+}

@@ -1,0 +1,81 @@
+package rdma
+
+import (
+	"context"
+	"time"
+
+	"monarch_rdma/internal/transport"
+	"monarch_rdma/internal/wire"
+)
+
+// Read fills the first src.Size() bytes of dst from the buffer.
+func (m *Manager) Read(ctx context.Context, dst []byte, src Buffer) error {
+	return run(ctx, func() (*Transfer, error) { return m.StartRead(dst, src, NoTimeout) })
+}
+
+// Write fills the first len(src) bytes of the buffer. When it succeeds, the
+// owner can see every byte.
+func (m *Manager) Write(ctx context.Context, dst Buffer, src []byte) error {
+	return run(ctx, func() (*Transfer, error) { return m.StartWrite(dst, src, NoTimeout) })
+}
+
+// StartRead is [Manager.Read] without the wait.
+func (m *Manager) StartRead(dst []byte, src Buffer, timeout time.Duration) (*Transfer, error) {
+	return m.start(wire.Read, &src.handle, dst, timeout)
+}
+
+// StartWrite is [Manager.Write] without the wait.
+func (m *Manager) StartWrite(dst Buffer, src []byte, timeout time.Duration) (*Transfer, error) {
+	return m.start(wire.Write, &dst.handle, src, timeout)
+}
+
+func (m *Manager) start(kind wire.Kind, h *wire.Handle, local []byte, timeout time.Duration) (*Transfer, error) {
+	op, err := m.newOp(kind, h, local)
+	if err != nil {
+		return nil, err
+	}
+	t, err := m.newTransfer(1, timeout)
+	if err != nil {
+		return nil, err
+	}
+	t.dispatch(group{groupKey{m.peer(h.Owner), h.Offers, kind}, []transport.Op{op}, op.Remote.Size},
+		choice{offers: h.Offers, allowed: m.routes()})
+	t.detach()
+	return t, nil
+}
+
+// newOp checks what can be checked without the owner.
+func (m *Manager) newOp(kind wire.Kind, h *wire.Handle, local []byte) (op transport.Op, err error) {
+	size := uint64(len(local))
+	switch {
+	case h.Owner == nil:
+		return op, errZeroBuffer
+	case kind == wire.Read && size < h.Size:
+		return op, invalid("the destination has %d bytes, too small for the buffer's %d", size, h.Size)
+	case kind == wire.Write && h.Access&wire.Writable == 0:
+		return op, invalid("cannot write to a read-only buffer")
+	case kind == wire.Write && size > h.Size:
+		return op, invalid("the source has %d bytes, too large for the buffer's %d", size, h.Size)
+	}
+	op.Remote = h.Range
+	op.Remote.Size = min(size, h.Size)
+	op.Local = local[:op.Remote.Size]
+	if s := m.server.Load(); s.owns(h) {
+		err = s.checkOverlap(&op)
+	}
+	return op, err
+}
+
+// checkOverlap refuses a copy within one process that would read bytes it had
+// already written. A copy of a range onto itself is harmless.
+func (s *server) checkOverlap(op *transport.Op) error {
+	r := s.regions.Find(op.Remote.ID)
+	if r == nil || !op.Remote.Within(uint64(len(r.Data))) {
+		return nil
+	}
+	local, remote := spanOf(op.Local), spanOf(r.Data[op.Remote.Offset:][:op.Remote.Size])
+	if local != remote && local.overlaps(remote) {
+		return invalid("data race: the local memory %v overlaps the buffer's own %v", local, remote)
+	}
+	return nil
+}

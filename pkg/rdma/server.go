@@ -1,0 +1,125 @@
+package rdma
+
+import (
+	"context"
+	"log/slog"
+	"sync"
+
+	"monarch_rdma/internal/fault"
+	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/region"
+	"monarch_rdma/internal/wire"
+	"monarch_rdma/pkg/shm"
+	"monarch_rdma/pkg/tcp"
+)
+
+// server is a manager's side as an owner.
+type server struct {
+	regions  *region.Table
+	listener *link.Listener
+	routes   wire.Routes // those that it can serve
+	closers  []func()
+	closing  sync.Once
+
+	exposing sync.RWMutex // shared by Expose, exclusive for setting closed
+	closed   bool
+}
+
+// serve returns the server, which it opens on first use.
+func (m *Manager) serve() (*server, error) {
+	if s := m.server.Load(); s != nil {
+		return s, nil
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if s := m.server.Load(); s != nil {
+		return s, nil
+	}
+	if m.closed.Load() {
+		return nil, fault.ErrClosed
+	}
+	binding, err := m.settings.Load().binding()
+	if err != nil {
+		return nil, err
+	}
+
+	s := &server{regions: region.NewTable()}
+	services := map[wire.Service]link.Service{
+		wire.ControlService: link.Control(map[wire.Method]link.Method{wire.DropMethod: s.answerDrop}),
+	}
+	add := func(route wire.Routes, id wire.Service, t exporter) {
+		s.routes |= route
+		s.regions.Export(t)
+		services[id] = t.Service()
+	}
+	add(wire.TCP, wire.TCPService, tcp.NewServer(s.regions, func() bool { return !m.settings.Load().DisableTCPFallback }))
+	memory, memoryErr := shm.NewServer()
+	if memoryErr == nil {
+		add(wire.Memory, wire.MemoryService, memory)
+		s.closers = append(s.closers, memory.Close)
+	}
+	if s.listener, err = link.Listen(binding, services); err != nil {
+		s.free()
+		return nil, err
+	}
+	if memoryErr != nil {
+		m.log(slog.LevelWarn, "this process cannot offer the memory route: %v", memoryErr)
+	}
+	m.log(slog.LevelInfo, "%s is listening at %v", s.listener.Owner(), s.listener.Owner().Addresses)
+	m.server.Store(s)
+	return s, nil
+}
+
+// exporter is the owner's side of a transport.
+type exporter interface {
+	region.Exporter
+	Service() link.Service
+}
+
+func (s *server) owns(h *wire.Handle) bool {
+	return s != nil && h.Owner.Instance == s.listener.Owner().Instance
+}
+
+func (s *server) close(ctx context.Context) error {
+	s.exposing.Lock()
+	s.closed = true
+	s.exposing.Unlock()
+	var released []<-chan struct{}
+	for _, r := range s.regions.Live() {
+		released = append(released, s.regions.Drop(r))
+	}
+	for _, done := range released {
+		if !await(ctx, done) {
+			return fault.Errorf(fault.Timeout, "a holder is still in the middle of a copy: %w", context.Cause(ctx))
+		}
+	}
+	s.closing.Do(func() {
+		s.listener.Close()
+		s.free()
+	})
+	return nil
+}
+
+func (s *server) free() {
+	for _, closer := range s.closers {
+		closer()
+	}
+}
+
+// await reports whether done is closed by the time that ctx ends.
+func await(ctx context.Context, done <-chan struct{}) bool {
+	select {
+	case <-done:
+	case <-ctx.Done():
+	}
+	return isClosed(done)
+}
+
+func isClosed(done <-chan struct{}) bool {
+	select {
+	case <-done:
+		return true
+	default:
+		return false
+	}
+}

@@ -1,0 +1,168 @@
+package rdma
+
+import (
+	"log/slog"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+
+	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/wire"
+)
+
+// Settings configure a [Manager]. The zero value is the defaults.
+// docs/settings.md describes each under the name in its comment.
+type Settings struct {
+	DisableMemoryTransport bool // rdma_disable_memory_transport
+	DisableIbverbs         bool // rdma_disable_ibverbs
+	DisableTCPFallback     bool // the opposite of rdma_allow_tcp_fallback
+	MaxChunkSizeMB         int  // rdma_max_chunk_size_mb
+	TCPParallelism         int  // rdma_tcp_fallback_parallelism
+
+	// These are fixed by the first buffer, which opens the listener.
+	Host          string // rdma_host
+	Port          string // rdma_port: a number, or a range such as "7000-7099"
+	AdvertiseHost string // rdma_advertise_host
+
+	// Logger hears of each route chosen: as a warning where a better one should
+	// have worked, otherwise as information. Nil means [slog.Default].
+	Logger *slog.Logger
+	// Debug also prints the devices and every such line to standard error.
+	Debug bool
+}
+
+const (
+	defaultChunkMB = 64
+	maxParallelism = 256
+)
+
+// setters parse each setting from text. Empty text gives the default.
+var setters = map[string]func(s *Settings, text string) error{
+	"rdma_allow_tcp_fallback": func(s *Settings, text string) error {
+		allow, err := parseBool(text, true)
+		s.DisableTCPFallback = !allow
+		return err
+	},
+	"rdma_disable_memory_transport": boolean(func(s *Settings) *bool { return &s.DisableMemoryTransport }),
+	"rdma_disable_ibverbs":          boolean(func(s *Settings) *bool { return &s.DisableIbverbs }),
+	"rdma_max_chunk_size_mb":        count(func(s *Settings) *int { return &s.MaxChunkSizeMB }),
+	"rdma_tcp_fallback_parallelism": count(func(s *Settings) *int { return &s.TCPParallelism }),
+	"rdma_host":                     text(func(s *Settings) *string { return &s.Host }),
+	"rdma_port":                     text(func(s *Settings) *string { return &s.Port }),
+	"rdma_advertise_host":           text(func(s *Settings) *string { return &s.AdvertiseHost }),
+	"rdma_encrypt": func(_ *Settings, text string) error {
+		encrypt, err := parseBool(text, false)
+		if encrypt {
+			return invalid("this release cannot encrypt")
+		}
+		return err
+	},
+
+	// Monarch's internals, which have nothing to govern here.
+	"rdma_qps_per_cq":             ignored,
+	"rdma_runtime_worker_threads": ignored,
+	"rdma_cq_poller_per_device":   ignored,
+}
+
+// SettingNames lists the names that [Settings.Set] takes.
+func SettingNames() []string { return slices.Sorted(maps.Keys(setters)) }
+
+// Set changes one setting, given as people type it. Empty text restores the
+// default. On an error, s is as it was.
+func (s *Settings) Set(name, text string) error {
+	set := setters[name]
+	if set == nil {
+		return invalid("unknown setting %q", name)
+	}
+	changed := *s
+	if err := set(&changed, strings.TrimSpace(text)); err != nil {
+		return invalid("%s cannot be %q: %w", name, text, err)
+	}
+	if err := changed.check(); err != nil {
+		return err
+	}
+	*s = changed
+	return nil
+}
+
+// ApplyEnvironment takes each setting whose variable, MONARCH_ and its name in
+// capitals, is not blank; and Debug from MONARCH_DEBUG_RDMA. Pass [os.Getenv].
+func (s *Settings) ApplyEnvironment(getenv func(string) string) error {
+	for _, name := range SettingNames() {
+		variable := "MONARCH_" + strings.ToUpper(name)
+		if value := getenv(variable); strings.TrimSpace(value) != "" {
+			if err := s.Set(name, value); err != nil {
+				return invalid("%s in the environment: %w", variable, err)
+			}
+		}
+	}
+	debug, err := parseBool(getenv("MONARCH_DEBUG_RDMA"), s.Debug)
+	s.Debug = debug || err != nil
+	return nil
+}
+
+func (s *Settings) check() error {
+	switch {
+	case s.MaxChunkSizeMB < 0:
+		return invalid("rdma_max_chunk_size_mb cannot be %d", s.MaxChunkSizeMB)
+	case s.TCPParallelism < 0 || s.TCPParallelism > maxParallelism:
+		return invalid("rdma_tcp_fallback_parallelism cannot be %d: it is from 1 to %d", s.TCPParallelism, maxParallelism)
+	}
+	_, err := s.binding()
+	return err
+}
+
+func (s *Settings) binding() (link.Binding, error) {
+	return link.ParseBinding(s.Host, s.Port, s.AdvertiseHost)
+}
+
+// routes returns the transports that these settings leave on.
+func (s *Settings) routes() (routes wire.Routes) {
+	if !s.DisableMemoryTransport {
+		routes |= wire.Memory
+	}
+	if !s.DisableTCPFallback {
+		routes |= wire.TCP
+	}
+	return routes
+}
+
+func parseBool(text string, blank bool) (bool, error) {
+	switch strings.ToLower(strings.TrimSpace(text)) {
+	case "":
+		return blank, nil
+	case "1", "true", "t", "yes", "y", "on":
+		return true, nil
+	case "0", "false", "f", "no", "n", "off":
+		return false, nil
+	}
+	return false, invalid("expected true or false")
+}
+
+func boolean(field func(*Settings) *bool) func(*Settings, string) error {
+	return func(s *Settings, text string) (err error) {
+		*field(s), err = parseBool(text, false)
+		return err
+	}
+}
+
+func count(field func(*Settings) *int) func(*Settings, string) error {
+	return func(s *Settings, text string) error {
+		n, err := strconv.ParseUint(text, 10, 31)
+		if text != "" && (err != nil || n == 0) {
+			return invalid("expected a whole number above zero")
+		}
+		*field(s) = int(n)
+		return nil
+	}
+}
+
+func text(field func(*Settings) *string) func(*Settings, string) error {
+	return func(s *Settings, text string) error {
+		*field(s) = text
+		return nil
+	}
+}
+
+func ignored(*Settings, string) error { return nil }

@@ -1,0 +1,136 @@
+package shm
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"io"
+	"os"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"monarch_rdma/internal/fault"
+	"monarch_rdma/internal/fd"
+	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/transport"
+	"monarch_rdma/internal/wire"
+)
+
+// NewDialer returns the holder's side. Its connections share one pool of threads.
+func NewDialer() transport.Dialer {
+	copiers := newPool()
+	return func(ctx context.Context, peer *link.Peer) (transport.Conn, error) {
+		// An owner that dies during the handshake shows as gone on the next try.
+		for tries := 1; ; tries++ {
+			c, err := dial(ctx, peer, copiers)
+			switch {
+			case err == nil:
+				return c, nil
+			case fault.KindOf(err) != fault.Failed || fd.Exhausted(err) || ctx.Err() != nil:
+				return nil, err
+			case tries == 6:
+				return nil, unavailable("its handshake failed: %v", err)
+			}
+			_ = link.Pause(ctx, time.Duration(tries*tries)*10*time.Millisecond)
+		}
+	}
+}
+
+func unavailable(format string, args ...any) error {
+	return fault.Errorf(fault.Unavailable, format, args...)
+}
+
+func dial(ctx context.Context, peer *link.Peer, copiers *pool) (*conn, error) {
+	switch {
+	case !peer.SameHost():
+		return nil, unavailable("the owner is on another host")
+	case !peer.SameSite():
+		return nil, unavailable("the owner is in another network namespace")
+	}
+	stream, err := peer.Dial(ctx, wire.MemoryService, link.UnixPath)
+	if errors.Is(err, link.ErrGone) {
+		if stream, err = peer.Dial(ctx, wire.ControlService, link.TCPPath); err == nil {
+			stream.Close()
+			return nil, unavailable("the owner's unix socket is not visible here")
+		}
+	}
+	if err != nil {
+		return nil, err
+	}
+	c := &conn{owner: peer.Owner, stream: stream, copiers: copiers}
+	stop := context.AfterFunc(ctx, stream.Shutdown)
+	err = c.handshake()
+	if !stop() {
+		err = context.Cause(ctx)
+	}
+	if err != nil {
+		c.Close()
+		return nil, err
+	}
+	guard.Go(func() {
+		stream.AwaitHangup()
+		c.fail(c.gone())
+	})
+	return c, nil
+}
+
+func (c *conn) handshake() (err error) {
+	if c.pid, err = c.stream.PeerPID(); err != nil {
+		return err
+	}
+	if c.pid == 0 {
+		return unavailable("the owner is in another pid namespace")
+	}
+	var address [8]byte
+	if _, err := io.ReadFull(c.stream, address[:]); err != nil {
+		return err
+	}
+	c.canary = uintptr(binary.LittleEndian.Uint64(address[:]))
+	if err := c.probe(); err != nil {
+		return err
+	}
+	if _, err := c.stream.Write(c.secret[:]); err != nil {
+		return err
+	}
+	file, err := c.stream.ReceiveFD()
+	if err != nil {
+		return err
+	}
+	defer fd.Close(file)
+	if c.board, err = mapBoard(file, true); err != nil {
+		return err
+	}
+	listing, err := c.stream.ReceiveFD()
+	if err == nil {
+		c.directory = &directory{file: listing}
+	}
+	return err
+}
+
+// probe tries both system calls on the canary, and learns its secret.
+func (c *conn) probe() error {
+	call := new(call)
+	for _, kind := range []wire.Kind{wire.Read, wire.Write} {
+		call.begin(kind, c.canary)
+		if _, errno := call.run(c.pid); errno != 0 {
+			return refusal(kind, errno)
+		}
+	}
+	c.secret = call.token
+	return nil
+}
+
+// refusal explains an error that is not about any one range.
+func refusal(kind wire.Kind, errno unix.Errno) error {
+	if errno == unix.ESRCH || errno == unix.EFAULT {
+		return errno
+	}
+	suspects := "a seccomp filter, another uid, or an owner that is not dumpable"
+	if scope, err := os.ReadFile("/proc/sys/kernel/yama/ptrace_scope"); err == nil && !strings.HasPrefix(string(scope), "0") {
+		suspects = "Yama (kernel.yama.ptrace_scope is " + strings.TrimSpace(string(scope)) + "), " + suspects
+	}
+	return unavailable("the kernel refused process_vm_%sv: %w (causes include %s)", kind, errno, suspects)
+}

@@ -1,0 +1,94 @@
+package shm
+
+import (
+	"sync"
+	"time"
+
+	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/transport"
+)
+
+const (
+	// maxCopiers is past where more threads stop adding memory bandwidth.
+	maxCopiers = 16
+	// A call cannot be interrupted, so maxCall bounds the wait for a timeout or
+	// a drop. Below minCall, another thread costs more than it saves.
+	minCall = 128 << 10
+	maxCall = 4 << 20
+)
+
+// pool spreads jobs over a fixed number of seats. A seat is taken by a
+// goroutine that lives while there is work, or by a waiter that helps.
+type pool struct {
+	seats int
+
+	mu      sync.Mutex
+	queue   transport.Queue
+	seated  int
+	invited int // goroutines started that have not yet looked for a seat
+}
+
+func newPool() *pool { return &pool{seats: min(transport.Cores, maxCopiers)} }
+
+func (p *pool) add(job *transport.Job) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.queue.Push(job)
+	p.invite(max(int(job.Size/minCall), len(job.Ops)/128, 1))
+}
+
+func (p *pool) invite(copiers int) {
+	for ; copiers > 0 && p.seated+p.invited < p.seats; copiers-- {
+		p.invited++
+		guard.Go(p.work)
+	}
+}
+
+func (p *pool) work() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.invited--
+	p.sit(p.queue.Front)
+}
+
+func (p *pool) help(job *transport.Job, limit time.Duration) {
+	if limit <= 0 {
+		return
+	}
+	start, more := time.Now(), true
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.sit(func() *transport.Job {
+		// With other jobs waiting, the seat is better left to take turns.
+		if more = more && p.queue.Only(job) && time.Since(start) < limit; more {
+			return job
+		}
+		return nil
+	})
+	if p.queue.Front() != nil {
+		p.invite(1)
+	}
+}
+
+// sit takes a seat, if one is free, and copies until next has no job for it.
+// The caller holds mu.
+func (p *pool) sit(next func() *transport.Job) {
+	if p.seated == p.seats {
+		return
+	}
+	p.seated++
+	defer func() { p.seated-- }()
+	for job := next(); job != nil; job = next() {
+		p.copyOnce(job)
+	}
+}
+
+func (p *pool) copyOnce(job *transport.Job) {
+	shares := 2 * p.seats
+	call := calls.Get().(*call)
+	call.pieces = p.queue.Cut(job, call.pieces[:0],
+		min(max(job.Size/uint64(shares), minCall), maxCall), min(max(len(job.Ops)/shares, 64), maxPieces))
+	p.mu.Unlock()
+	defer p.mu.Lock()
+	job.Carrier.(*conn).finish(job, call)
+}

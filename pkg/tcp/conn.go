@@ -1,0 +1,250 @@
+package tcp
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	"monarch_rdma/internal/fault"
+	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/transport"
+	"monarch_rdma/internal/wire"
+)
+
+const (
+	// smallSize is the most that goes by the express stream.
+	smallSize = 64 << 10
+	// A chunk is the payload of one bulk frame.
+	minChunk = 256 << 10
+	maxChunk = 4 << 20
+	// The window is what one stream may have outstanding.
+	windowBytes  = 3 * maxChunk
+	windowFrames = 256
+	// dialSpell is how long a dial goes on before asking whether it is still wanted.
+	dialSpell = 10 * time.Second
+)
+
+// Options are read anew whenever frames are cut.
+type Options struct {
+	Streams  int    // for bulk transfers to one owner; zero chooses by cores
+	MaxChunk uint64 // upper bound on a frame's payload
+}
+
+// NewDialer returns the holder's side.
+func NewDialer(options func() Options) transport.Dialer {
+	return func(ctx context.Context, peer *link.Peer) (transport.Conn, error) {
+		stream, err := peer.Dial(ctx, wire.TCPService, link.TCPPath)
+		if err != nil {
+			return nil, err
+		}
+		c := &conn{peer: peer, options: options}
+		c.life, c.end = context.WithCancel(context.Background())
+		c.mu.Lock()
+		defer c.unlock()
+		c.adopt(&c.express, stream)
+		return c, nil
+	}
+}
+
+// conn is a holder's streams to one owner. It replaces those that fail, and
+// sends their frames again.
+type conn struct {
+	peer    *link.Peer
+	options func() Options
+	life    context.Context
+	end     context.CancelFunc
+
+	mu sync.Mutex // guards the pools and their lanes
+	// Small jobs have a stream to themselves, so they never wait behind bulk.
+	express, bulk pool
+	// Ending a job runs its observer, so that is left to unlock.
+	finished []*frame
+	doomed   []func()
+}
+
+// pool is lanes that share a queue.
+type pool struct {
+	queue   transport.Queue
+	lost    []*frame // to be sent again, before anything new
+	lanes   []*lane
+	dialing int
+	// setbacks counts lanes and dials lost since a frame last got through.
+	setbacks int
+	starved  bool // a dial failed, so the lanes that exist have to do
+}
+
+func (p *pool) idle() bool { return len(p.lost) == 0 && p.queue.Front() == nil }
+
+func (c *conn) unlock() {
+	var few [4]*frame
+	finished, doomed := append(few[:0], c.finished...), c.doomed
+	clear(c.finished)
+	c.finished, c.doomed = c.finished[:0], nil
+	c.mu.Unlock()
+	for _, abort := range doomed {
+		abort()
+	}
+	for _, f := range finished {
+		f.settle()
+	}
+}
+
+func (c *conn) poolOf(job *transport.Job) *pool {
+	if job.Size+uint64(len(job.Ops))*wire.RangeSize <= smallSize+wire.RangeSize {
+		return &c.express
+	}
+	return &c.bulk
+}
+
+func (c *conn) Start(job *transport.Job) {
+	c.mu.Lock()
+	defer c.unlock()
+	p := c.poolOf(job)
+	p.queue.Push(job)
+	c.pump(p)
+}
+
+func (c *conn) Help(job *transport.Job, limit time.Duration) {
+	c.mu.Lock()
+	defer c.unlock()
+	if p := c.poolOf(job); p == &c.express && len(p.lanes) > 0 {
+		p.lanes[0].help(job, limit)
+	}
+}
+
+// Cancel cuts the streams that carry the job: a system call that is using its
+// memory cannot be ended any other way.
+func (c *conn) Cancel(job *transport.Job) {
+	c.mu.Lock()
+	defer c.unlock()
+	p := c.poolOf(job)
+	p.queue.Remove(job)
+	c.dropUnwanted(p)
+	for _, l := range slices.Clone(p.lanes) {
+		if slices.ContainsFunc(l.frames, func(f *frame) bool { return f.job == job }) {
+			l.kill()
+		}
+	}
+	c.pump(p)
+}
+
+func (c *conn) dropUnwanted(p *pool) {
+	p.lost = slices.DeleteFunc(p.lost, func(f *frame) bool {
+		if f.wanted() {
+			return false
+		}
+		c.finished = append(c.finished, f)
+		return true
+	})
+}
+
+func (c *conn) Broken() bool { return false }
+
+func (c *conn) Close() {
+	c.end()
+	c.mu.Lock()
+	defer c.unlock()
+	for _, l := range slices.Concat(c.express.lanes, c.bulk.lanes) {
+		l.kill()
+	}
+}
+
+// pump gives waiting work to lanes that have room, and dials those missing.
+func (c *conn) pump(p *pool) {
+	if p.idle() {
+		return
+	}
+	options, streams := c.options(), 1
+	if p == &c.bulk {
+		if streams = options.Streams; streams == 0 {
+			streams = min(max(transport.Cores, 2), 8)
+		}
+	}
+	for !p.idle() {
+		l := p.leastLoaded(streams)
+		if l == nil {
+			break
+		}
+		if l.stream.Epoch != c.peer.Epoch() {
+			l.kill()
+			p.setbacks = 0
+		} else if f := p.nextFrame(streams, options.MaxChunk); f != nil {
+			l.push(f)
+		}
+	}
+	if len(p.lanes) == 0 || p.setbacks == 0 && !p.starved {
+		for ; len(p.lanes)+p.dialing < streams; p.dialing++ {
+			pause := min(time.Duration(p.setbacks*p.setbacks)*time.Millisecond/4, 250*time.Millisecond)
+			guard.Go(func() { c.dial(p, pause) })
+		}
+	}
+}
+
+func (p *pool) leastLoaded(streams int) (best *lane) {
+	for _, l := range p.lanes[:min(len(p.lanes), streams)] {
+		if l.load < windowBytes && len(l.frames) < windowFrames && (best == nil || l.load < best.load) {
+			best = l
+		}
+	}
+	return best
+}
+
+func (p *pool) nextFrame(streams int, limit uint64) *frame {
+	if len(p.lost) > 0 {
+		f := p.lost[0]
+		p.lost = slices.Delete(p.lost, 0, 1)
+		return f
+	}
+	f := frames.Get().(*frame)
+	f.job = p.queue.Front()
+	chunk := min(max(f.job.Size/uint64(2*streams), minChunk), maxChunk, limit)
+	if f.pieces = p.queue.Cut(f.job, f.pieces[:0], chunk, wire.MaxRanges); len(f.pieces) == 0 {
+		return nil
+	}
+	return f
+}
+
+func (c *conn) dial(p *pool, pause time.Duration) {
+	ctx, cancel := context.WithTimeout(c.life, dialSpell)
+	defer cancel()
+	_ = link.Pause(ctx, pause)
+	stream, err := c.peer.Dial(ctx, wire.TCPService, link.TCPPath)
+
+	c.mu.Lock()
+	defer c.unlock()
+	p.dialing--
+	switch {
+	case c.life.Err() != nil:
+		if err == nil {
+			stream.Close()
+		}
+		c.failAll(p, fault.ErrClosed)
+	case err == nil:
+		c.adopt(p, stream)
+	case len(p.lanes) > 0:
+		p.starved = true
+	case ctx.Err() == nil && (p.dialing == 0 || fault.KindOf(err) != fault.Failed):
+		c.failAll(p, err)
+	case ctx.Err() == nil:
+		return // the other dials decide
+	}
+	c.pump(p)
+}
+
+// failAll ends all the work that is waiting for a lane.
+func (c *conn) failAll(p *pool, cause error) {
+	jobs := p.queue.Drain()
+	for _, f := range p.lost {
+		jobs = append(jobs, f.job)
+		transport.FailAll(f.pieces, cause)
+	}
+	c.finished, p.lost = append(c.finished, p.lost...), nil
+	p.setbacks = 0
+	c.doomed = append(c.doomed, func() {
+		for _, job := range jobs {
+			job.Abort(cause)
+		}
+	})
+}

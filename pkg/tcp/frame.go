@@ -1,0 +1,138 @@
+package tcp
+
+import (
+	"bytes"
+	"errors"
+	"sync"
+
+	"monarch_rdma/internal/fault"
+	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/sock"
+	"monarch_rdma/internal/transport"
+	"monarch_rdma/internal/wire"
+)
+
+// frame is one request of a holder's, from its cut to its reply.
+type frame struct {
+	job    *transport.Job
+	pieces []transport.Piece
+	size   uint64
+
+	vector  sock.Vector
+	request []byte
+	reply   []byte
+}
+
+var frames = sync.Pool{New: func() any { return new(frame) }}
+
+// errBadReply ends a frame for good: an owner that sends one would do so again.
+var errBadReply = fault.Errorf(fault.Failed, "%w: the owner's reply does not match the request", wire.ErrProtocol)
+
+// settle hands the pieces back to their job, and recycles the frame.
+func (f *frame) settle() {
+	job := f.job
+	f.vector.Reset()
+	job.Settle(f.pieces)
+	clear(f.pieces)
+	f.job = nil
+	frames.Put(f)
+}
+
+// encode readies the request, from its first byte. A piece that has already
+// failed asks for nothing.
+func (f *frame) encode(epoch, sequence uint64) {
+	f.request = wire.Header{Kind: f.job.Kind, Count: len(f.pieces), Epoch: epoch, Sequence: sequence}.Append(f.request[:0])
+	f.size = 0
+	for i := range f.pieces {
+		piece := &f.pieces[i]
+		if piece.Err != nil {
+			piece.Size = 0
+		}
+		remote := piece.Remote()
+		f.request = remote.Append(f.request)
+		f.size += piece.Size
+	}
+	f.vector.Reset()
+	f.vector.Add(f.request)
+	if f.job.Kind == wire.Write {
+		for i := range f.pieces {
+			f.vector.Add(f.pieces[i].Local())
+		}
+	}
+}
+
+// send writes the rest of the request. A source that faults costs the stream,
+// since padding in its place would land in the owner's memory.
+func (f *frame) send(stream *link.Stream) error {
+	err := stream.Send(&f.vector)
+	if errors.Is(err, sock.ErrFault) {
+		part, _ := f.vector.Skip()
+		f.pieces[part-1].Err = transport.ErrLocalMemory
+	}
+	return err
+}
+
+// replySize is the size of a reply that refuses nothing, and no reply is longer.
+func (f *frame) replySize() int {
+	size := wire.HeaderSize + len(f.pieces)
+	if f.job.Kind == wire.Read {
+		size += int(f.size) + len(f.pieces)
+	}
+	return size
+}
+
+// receive reads the reply into the pieces.
+func (f *frame) receive(stream *link.Stream) error {
+	f.reply = resize(f.reply, wire.HeaderSize+len(f.pieces))
+	f.vector.Reset()
+	f.vector.Add(f.reply)
+	if err := stream.Receive(&f.vector); err != nil {
+		return err
+	}
+	statuses, matches := bytes.CutPrefix(f.reply, f.request[:wire.HeaderSize])
+	if !matches {
+		transport.FailAll(f.pieces, errBadReply)
+		return errBadReply
+	}
+	f.record(statuses)
+	if f.job.Kind == wire.Write {
+		return nil
+	}
+
+	f.vector.Reset()
+	for i := range f.pieces {
+		if wire.Status(statuses[i]) == wire.OK {
+			f.vector.Add(f.pieces[i].Local())
+		} else {
+			f.vector.Add(nil)
+		}
+	}
+	f.vector.Add(statuses)
+	err := receiveAround(stream, &f.vector, func(part int) { f.pieces[part].Err = transport.ErrLocalMemory })
+	if err == nil {
+		f.record(statuses)
+	}
+	return err
+}
+
+func (f *frame) record(statuses []byte) {
+	for i, status := range statuses {
+		if piece := &f.pieces[i]; piece.Err == nil {
+			piece.Err = wire.Status(status).Err()
+		}
+	}
+}
+
+// wanted reports whether a frame that was lost should be sent again. If not,
+// all its pieces have errors.
+func (f *frame) wanted() bool {
+	if cause := f.job.Cause(); cause != nil {
+		transport.FailAll(f.pieces, cause)
+	}
+	for i := range f.pieces {
+		if f.pieces[i].Err == nil {
+			return true
+		}
+	}
+	return false
+}

@@ -1,0 +1,243 @@
+// Package tcp is the route that always exists. Payload moves between socket
+// and tensor with no copy in between, in frames that gather up to a thousand
+// ranges and are pipelined over several streams.
+//
+//	read:   header, ranges            ->  header, statuses, payload, statuses
+//	write:  header, ranges, payload   ->  header, statuses
+//
+// A read's reply leaves out the ranges that were refused, and its last statuses
+// tell of memory that failed while it was being sent.
+//
+// Programs use this package through package rdma.
+package tcp
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/region"
+	"monarch_rdma/internal/sock"
+	"monarch_rdma/internal/wire"
+)
+
+const (
+	// dropGrace is how long a frame may hold up a drop before its stream is cut.
+	// The holder sends the frame's other ranges again.
+	dropGrace = 50 * time.Millisecond
+	// attention is how long an owner stays awake after a small frame, for the next.
+	attention = 50 * time.Microsecond
+)
+
+// Server is the owner's side.
+type Server struct {
+	regions *region.Table
+	allowed func() bool
+
+	mu       sync.Mutex
+	sessions map[*session]struct{}
+}
+
+// NewServer serves the regions for as long as allowed says so.
+func NewServer(regions *region.Table, allowed func() bool) *Server {
+	return &Server{regions: regions, allowed: allowed, sessions: map[*session]struct{}{}}
+}
+
+// Publish implements [region.Exporter].
+func (s *Server) Publish(*region.Region) error { return nil }
+
+// Revoke implements [region.Exporter]. Frames hold leases, which the table
+// waits for; this only ends those of a holder that has stalled.
+func (s *Server) Revoke(r *region.Region, waited time.Duration) bool {
+	if waited > dropGrace && r.Leased() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		for session := range s.sessions {
+			if session.holds(r) {
+				session.stream.Shutdown()
+			}
+		}
+	}
+	return true
+}
+
+// Service answers frames.
+func (s *Server) Service() link.Service { return link.Service{Serve: s.serve, Fenced: true} }
+
+func (s *Server) serve(stream *link.Stream) {
+	session := &session{Server: s, stream: stream}
+	s.mu.Lock()
+	s.sessions[session] = struct{}{}
+	s.mu.Unlock()
+	defer func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		delete(s.sessions, session)
+	}()
+	for sequence := uint64(0); session.answer(sequence) == nil; sequence++ {
+	}
+}
+
+// session is the owner's end of one stream.
+type session struct {
+	*Server
+	stream *link.Stream
+
+	vector  sock.Vector
+	header  [wire.HeaderSize]byte
+	encoded []byte
+	ranges  []wire.Range
+	before  []byte // the status of each range before its payload moved
+	after   []byte
+
+	heldMu sync.Mutex
+	held   []*region.Region // for each range, or nil if it was refused
+}
+
+func (s *session) answer(sequence uint64) error {
+	kind, err := s.readRequest(sequence)
+	if err != nil {
+		return err
+	}
+	defer s.release()
+	size := s.acquire(kind)
+	if kind == wire.Read {
+		err = s.sendPayload()
+	} else {
+		err = s.receivePayload()
+	}
+	if s.release(); err == nil && size <= smallSize {
+		s.stream.Expect(attention)
+	}
+	return err
+}
+
+func (s *session) readRequest(sequence uint64) (wire.Kind, error) {
+	if err := s.receive(s.header[:]); err != nil {
+		return 0, err
+	}
+	header, err := wire.ParseHeader(s.header[:])
+	if err != nil {
+		return 0, err
+	}
+	if header.Epoch != s.stream.Epoch || header.Sequence != sequence {
+		return 0, fmt.Errorf("%w: a frame out of turn", wire.ErrProtocol)
+	}
+	s.encoded = resize(s.encoded, header.Count*wire.RangeSize)
+	if err := s.receive(s.encoded); err != nil {
+		return 0, err
+	}
+	s.ranges, err = wire.ParseRanges(s.ranges[:0], s.encoded)
+	return header.Kind, err
+}
+
+func (s *session) receive(p []byte) error {
+	s.vector.Reset()
+	s.vector.Add(p)
+	return s.stream.Receive(&s.vector)
+}
+
+// acquire checks and leases each range, and returns their size in all.
+func (s *session) acquire(kind wire.Kind) (size uint64) {
+	allowed := s.allowed()
+	s.before = s.before[:0]
+	s.heldMu.Lock()
+	defer s.heldMu.Unlock()
+	for i := range s.ranges {
+		r, status := (*region.Region)(nil), wire.RouteOff
+		if allowed {
+			r, status = s.regions.Acquire(&s.ranges[i], kind, wire.TCP)
+		}
+		s.held, s.before = append(s.held, r), append(s.before, byte(status))
+		size += s.ranges[i].Size
+	}
+	s.after = append(s.after[:0], s.before...)
+	return size
+}
+
+func (s *session) release() {
+	s.vector.Reset()
+	s.heldMu.Lock()
+	defer s.heldMu.Unlock()
+	for _, r := range s.held {
+		if r != nil {
+			r.Release()
+		}
+	}
+	clear(s.held)
+	s.held = s.held[:0]
+}
+
+func (s *session) holds(r *region.Region) bool {
+	s.heldMu.Lock()
+	defer s.heldMu.Unlock()
+	return slices.Contains(s.held, r)
+}
+
+func (s *session) memory(i int) []byte {
+	if s.held[i] == nil {
+		return nil
+	}
+	return s.held[i].Data[s.ranges[i].Offset:][:s.ranges[i].Size]
+}
+
+func (s *session) sendPayload() error {
+	s.vector.Reset()
+	s.vector.Add(s.header[:])
+	s.vector.Add(s.before)
+	for i := range s.ranges {
+		s.vector.Add(s.memory(i))
+	}
+	s.vector.Add(s.after)
+	for {
+		if err := s.stream.Send(&s.vector); !errors.Is(err, sock.ErrFault) {
+			return err
+		}
+		part, left := s.vector.Skip()
+		s.after[part-2] = byte(wire.BadMemory)
+		if err := s.stream.Pad(left); err != nil {
+			return err
+		}
+	}
+}
+
+func (s *session) receivePayload() error {
+	s.vector.Reset()
+	for i, r := range s.held {
+		if r == nil {
+			s.vector.AddHole(s.ranges[i].Size)
+		} else {
+			s.vector.Add(s.memory(i))
+		}
+	}
+	err := receiveAround(s.stream, &s.vector, func(part int) {
+		if s.held[part] != nil {
+			s.after[part] = byte(wire.BadMemory)
+		}
+	})
+	if s.release(); err != nil {
+		return err
+	}
+	s.vector.Add(s.header[:])
+	s.vector.Add(s.after)
+	return s.stream.Send(&s.vector)
+}
+
+// receiveAround fills v, and discards what was meant for a part that faults.
+func receiveAround(stream *link.Stream, v *sock.Vector, faulted func(part int)) error {
+	for {
+		if err := stream.Receive(v); !errors.Is(err, sock.ErrFault) {
+			return err
+		}
+		part, left := v.Skip()
+		faulted(part)
+		if err := stream.Discard(left); err != nil {
+			return err
+		}
+	}
+}
+
+func resize(b []byte, size int) []byte { return slices.Grow(b[:0], size)[:size] }

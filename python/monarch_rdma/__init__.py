@@ -1,0 +1,53 @@
+"""Read and write another process's tensors, at the hardware's limit and with no server.
+
+In the owner::
+
+    buffer = RDMABuffer(tensor)     # pickle it, and send it any way you like
+
+In any process that has the handle::
+
+    buffer.read_into(other).get()   # or: await buffer.read_into(other)
+"""
+
+from ._action import RDMAAction
+from ._backend import get_rdma_backend, is_ibverbs_available, is_rdma_available, pt_cuda_allocator_compatibility
+from ._buffer import RDMABuffer
+from ._errors import (
+    BufferDroppedError,
+    PeerUnreachableError,
+    RDMAError,
+    RDMAReadTransferWarning,
+    RDMATcpFallbackWarning,
+    RDMATimeoutError,
+    RDMAUnavailableError,
+    RDMAWriteTransferWarning,
+    UnsupportedTypeError,
+)
+from ._future import Future
+from ._settings import configure, configured
+
+__all__ = [
+    "BufferDroppedError",
+    "Future",
+    "PeerUnreachableError",
+    "RDMAAction",
+    "RDMABuffer",
+    "RDMAError",
+    "RDMAReadTransferWarning",
+    "RDMATcpFallbackWarning",
+    "RDMATimeoutError",
+    "RDMAUnavailableError",
+    "RDMAWriteTransferWarning",
+    "UnsupportedTypeError",
+    "configure",
+    "configured",
+    "get_rdma_backend",
+    "is_ibverbs_available",
+    "is_rdma_available",
+    "pt_cuda_allocator_compatibility",
+]
+
+# Pickles name a class by its module, and have to outlast any move of a private one.
+for _name in __all__:
+    globals()[_name].__module__ = __name__
+del _name

@@ -1,0 +1,41 @@
+"""What this process can use."""
+
+import os
+import warnings
+
+from . import _native
+from ._errors import checked, checked_text
+
+
+def get_rdma_backend() -> str:
+    """The transport between hosts: "ibverbs", "tcp", or "none" if the TCP fallback is off too."""
+    core = _native.load_if_possible()
+    return checked_text(core, core.Backend()) if core else "none"
+
+
+def is_ibverbs_available() -> bool:
+    """Whether this host has a usable RDMA device. Buffers work without one."""
+    core = _native.load_if_possible()
+    return bool(core and checked(core, core.IbverbsAvailable()))
+
+
+def is_rdma_available() -> bool:
+    """The old name of `is_ibverbs_available`."""
+    warnings.warn(
+        "is_rdma_available() is deprecated: use is_ibverbs_available() or get_rdma_backend()",
+        DeprecationWarning,
+        stacklevel=2,
+    )
+    return is_ibverbs_available()
+
+
+def pt_cuda_allocator_compatibility() -> bool:
+    """Whether CUDA is there and torch's allocator uses expandable segments."""
+    options = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
+    if "expandable_segments:True" not in options.replace(" ", "").split(","):
+        return False
+    try:
+        import torch
+    except ImportError:
+        return False
+    return torch.cuda.is_available()

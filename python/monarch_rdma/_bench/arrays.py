@@ -1,0 +1,65 @@
+"""The memory that the benchmark moves: ordinary tensors, or anonymous mappings without torch."""
+
+from __future__ import annotations
+
+import importlib.util
+import mmap
+import random
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+from .._memory import locate
+
+KIND = "torch.empty" if importlib.util.find_spec("torch") else "mmap (torch is not installed)"
+
+_PERIOD = 1_000_003  # a prime, so that bytes which land at a wrong offset differ
+
+
+def empty(size: int) -> Any:
+    if KIND == "torch.empty":
+        import torch
+
+        return torch.empty(size, dtype=torch.uint8)
+    return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
+
+
+def view(array: Any) -> memoryview:
+    return array if isinstance(array, memoryview) else memoryview(array.numpy())
+
+
+def address(array: Any) -> int:
+    return locate(array, False)[0]
+
+
+def fill(arrays: Iterable[Any], seed: int) -> None:
+    """Touches every page, with bytes that depend on the seed and on their place."""
+    pattern, at = memoryview(random.Random(seed).randbytes(_PERIOD) * 2), 0
+    for array in arrays:
+        target = view(array)
+        for start in range(0, len(target), _PERIOD):
+            part = target[start : start + _PERIOD]
+            part[:] = pattern[at : at + len(part)]
+            at = (at + len(part)) % _PERIOD
+
+
+def filled(sizes: Iterable[int], seed: int) -> list[Any]:
+    arrays = [empty(size) for size in sizes]
+    fill(arrays, seed)
+    return arrays
+
+
+def checksum(arrays: Iterable[Any]) -> int:
+    total = 0
+    for array in arrays:
+        total = zlib.crc32(view(array), total)
+    return total
+
+
+def gpt2_sizes() -> list[int]:
+    """The bytes of each of GPT-2's 148 float32 tensors."""
+    width = 768
+    block = [width] * 4  # two layer norms
+    for rows, columns in ((1, 3), (1, 1), (1, 4), (4, 1)):  # attention, then the MLP
+        block += [rows * width * columns * width, columns * width]
+    return [4 * count for count in (50257 * width, 1024 * width, *block * 12, width, width)]

@@ -1,0 +1,49 @@
+"""Bare system calls between the same two processes, timed natively. Times are in seconds."""
+
+from __future__ import annotations
+
+import array
+from typing import Any
+
+from .. import RDMAError, _native
+from .._errors import checked
+from . import arrays
+from .owner import Owner
+
+BULK = 256 << 20
+
+
+class Ceilings:
+    def __init__(self, owner: Owner) -> None:
+        self._core, self._pid = _native.load(), owner.pid
+        self.lanes = self._core.Cores()
+        self._remote, port = owner.call("serve_plainly", BULK)
+        (self._array,) = arrays.filled([BULK], 1)
+        self._local = arrays.address(self._array)
+        checked(self._core, self._core.WaitCeilingDial(port))
+        self.refusal = ""
+        try:
+            self.small("memory", 1)
+        except RDMAError as error:
+            self.refusal = f"the kernel refuses process_vm_readv ({error})"
+
+    def _seconds(self, nanoseconds: int) -> float:
+        return checked(self._core, nanoseconds) / 1e9
+
+    def bulk(self, route: str, size: int, write: bool = False) -> float:
+        """Moving `size` bytes on all cores."""
+        if route == "memory":
+            return self._seconds(self._core.WaitCeilingCopy(self._pid, write, self._local, size, self._remote))
+        return self._seconds(self._core.WaitCeilingStream(write, self._local, size))
+
+    def small(self, route: str, count: int) -> float:
+        """The median of `count` reads of 8 bytes."""
+        if route == "memory":
+            return self._seconds(self._core.WaitCeilingSmallCopy(self._pid, self._local, 8, self._remote, count))
+        return self._seconds(self._core.WaitCeilingRoundTrip(self._local, 8, count))
+
+    def gather(self, local: list[Any], remote: list[int], size: int) -> float:
+        """Reading pieces of one size, 1,024 to a call."""
+        tables = array.array("Q", map(arrays.address, local)), array.array("Q", remote)
+        to, source = (table.buffer_info()[0] for table in tables)
+        return self._seconds(self._core.WaitCeilingGather(self._pid, to, source, len(remote), size))

@@ -1,0 +1,60 @@
+"""Passes settings to Go, which knows what they mean."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from . import _native
+
+
+def configure(**settings: object) -> None:
+    """Changes settings for this process and its forks: all of them, or none and raises ValueError.
+
+    A variable named MONARCH_ and the setting in capitals wins over this. None restores a default.
+    """
+    _change({name: _as_text(name, value) for name, value in settings.items()})
+
+
+@contextmanager
+def configured(**settings: object) -> Iterator[None]:
+    """`configure` for the length of a `with` block."""
+    before = {name: _native.chosen.get(name, "") for name in settings}
+    configure(**settings)
+    try:
+        yield
+    finally:
+        for name, text in before.items():
+            with suppress(ValueError):  # a listener opened in the block stays where it is
+                _change({name: text})
+        _native.chosen.update(before)
+
+
+def _change(settings: dict[str, str]) -> None:
+    core = _native.load_if_possible()
+    if core is not None:
+        known = core.SettingNames().split()
+        for name in settings.keys() - known:
+            import difflib
+
+            (nearest,) = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0)
+            raise ValueError(f"unknown setting {name!r}; did you mean {nearest!r}?")
+        variables = (f"MONARCH_{name.upper()}" for name in settings)
+        _native.apply(core, settings, {name: os.environ.get(name, "") for name in variables})
+    _native.chosen.update(settings)
+
+
+def _as_text(name: str, value: object) -> str:
+    import datetime
+    import ipaddress
+    import numbers
+
+    addresses = (ipaddress.IPv4Address, ipaddress.IPv6Address, ipaddress.IPv4Network, ipaddress.IPv6Network)
+    if value is None:
+        return ""
+    if isinstance(value, datetime.timedelta):
+        return f"{value.total_seconds()}s"
+    if isinstance(value, (str, numbers.Real, *addresses)):
+        return str(value)
+    raise ValueError(f"{name} cannot be {value!r}: expected a string, a number or a boolean")
