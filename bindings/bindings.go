@@ -1,9 +1,10 @@
 // Package bindings is the flat surface that gopy turns into monarch_rdma._core.
 //
-// It takes only numbers and strings. Memory and handles come as an address and
-// a length, which Python keeps valid. A negative result names an error, to be
-// read with Failure and then passed to Forget. Every function keeps the GIL and
-// must not block, except those whose names start with Wait.
+// It takes only numbers and strings. Memory comes as an address and a length,
+// and a handle as the id of a bytes object; Python keeps both valid. A negative
+// result names an error, to be read with Failure and then passed to Forget.
+// Every function keeps the GIL and must not block, except those whose names
+// start with Wait.
 package bindings
 
 import (
@@ -93,9 +94,9 @@ func encode(b rdma.Buffer) string {
 }
 
 // withBuffer calls f with a parsed handle.
-func withBuffer(handle, length int64, f func(rdma.Buffer) (int64, error)) (result int64) {
+func withBuffer(handle int64, f func(rdma.Buffer) (int64, error)) (result int64) {
 	defer rescue(&result)
-	b, err := rdma.ParseBuffer(memory(handle, length))
+	b, err := rdma.ParseBuffer(bytesObject(handle))
 	if err == nil {
 		result, err = f(b)
 	}
@@ -106,8 +107,8 @@ func withBuffer(handle, length int64, f func(rdma.Buffer) (int64, error)) (resul
 }
 
 // withBufferText is withBuffer for a function that returns text.
-func withBufferText(handle, length int64, f func(rdma.Buffer) (string, error)) (text string) {
-	if result := withBuffer(handle, length, func(b rdma.Buffer) (_ int64, err error) {
+func withBufferText(handle int64, f func(rdma.Buffer) (string, error)) (text string) {
+	if result := withBuffer(handle, func(b rdma.Buffer) (_ int64, err error) {
 		text, err = f(b)
 		return 0, err
 	}); result < 0 {
@@ -117,33 +118,33 @@ func withBufferText(handle, length int64, f func(rdma.Buffer) (string, error)) (
 }
 
 // Size checks a handle and returns its buffer's size.
-func Size(handle, length int64) int64 {
-	return withBuffer(handle, length, func(b rdma.Buffer) (int64, error) { return int64(b.Size()), nil })
+func Size(handle int64) int64 {
+	return withBuffer(handle, func(b rdma.Buffer) (int64, error) { return int64(b.Size()), nil })
 }
 
 // Owner returns "=" and the owner's name, which could itself start with "!".
-func Owner(handle, length int64) string {
-	return withBufferText(handle, length, func(b rdma.Buffer) (string, error) { return "=" + b.Owner(), nil })
+func Owner(handle int64) string {
+	return withBufferText(handle, func(b rdma.Buffer) (string, error) { return "=" + b.Owner(), nil })
 }
 
 // OwnID returns the buffer's id in decimal if this process exposed it, else "0".
-func OwnID(handle, length int64) string {
-	return withBufferText(handle, length, func(b rdma.Buffer) (string, error) {
+func OwnID(handle int64) string {
+	return withBufferText(handle, func(b rdma.Buffer) (string, error) {
 		return decimal(flag(manager.Owns(b)) * int64(b.ID())), nil
 	})
 }
 
 // Slice returns a slice's handle in hex.
-func Slice(handle, length, start, stop int64) string {
-	return withBufferText(handle, length, func(b rdma.Buffer) (string, error) {
+func Slice(handle, start, stop int64) string {
+	return withBufferText(handle, func(b rdma.Buffer) (string, error) {
 		b, err := b.Slice(int(start), int(stop))
 		return encode(b), err
 	})
 }
 
 // WaitTransport names the route to a buffer.
-func WaitTransport(handle, length int64, timeout float64) string {
-	return withBufferText(handle, length, func(b rdma.Buffer) (string, error) {
+func WaitTransport(handle int64, timeout float64) string {
+	return withBufferText(handle, func(b rdma.Buffer) (string, error) {
 		ctx, cancel := context.WithTimeout(context.Background(), duration(timeout))
 		defer cancel()
 		return manager.Transport(ctx, b)
@@ -151,24 +152,24 @@ func WaitTransport(handle, length int64, timeout float64) string {
 }
 
 // Read starts a read under a ticket that Python has chosen, and returns its state.
-func Read(ticket int64, timeout float64, handle, length, address, size int64) int64 {
-	return withBuffer(handle, length, func(b rdma.Buffer) (int64, error) {
+func Read(ticket int64, timeout float64, handle, address, size int64) int64 {
+	return withBuffer(handle, func(b rdma.Buffer) (int64, error) {
 		t, err := manager.StartRead(memory(address, size), b, duration(timeout))
 		return tickets.issue(ticket, t, err)
 	})
 }
 
 // Write is Read's twin.
-func Write(ticket int64, timeout float64, handle, length, address, size int64) int64 {
-	return withBuffer(handle, length, func(b rdma.Buffer) (int64, error) {
+func Write(ticket int64, timeout float64, handle, address, size int64) int64 {
+	return withBuffer(handle, func(b rdma.Buffer) (int64, error) {
 		t, err := manager.StartWrite(b, memory(address, size), duration(timeout))
 		return tickets.issue(ticket, t, err)
 	})
 }
 
 // Connect starts connecting to a buffer's owner, as Read does a read.
-func Connect(ticket int64, timeout float64, handle, length int64) int64 {
-	return withBuffer(handle, length, func(b rdma.Buffer) (int64, error) {
+func Connect(ticket int64, timeout float64, handle int64) int64 {
+	return withBuffer(handle, func(b rdma.Buffer) (int64, error) {
 		t, err := manager.StartConnect(b, duration(timeout))
 		return tickets.issue(ticket, t, err)
 	})
@@ -176,8 +177,8 @@ func Connect(ticket int64, timeout float64, handle, length int64) int64 {
 
 // Drop starts a drop, as Read does a read. An owner's drop that succeeds at once
 // is not also reported as a release.
-func Drop(ticket int64, timeout float64, handle, length int64) int64 {
-	return withBuffer(handle, length, func(b rdma.Buffer) (state int64, err error) {
+func Drop(ticket int64, timeout float64, handle int64) int64 {
+	return withBuffer(handle, func(b rdma.Buffer) (state int64, err error) {
 		if manager.Owns(b) {
 			resume := events.holdBack(b.ID())
 			defer func() { resume(err == nil && state == succeeded) }()

@@ -36,6 +36,7 @@ def build(output: Path) -> None:
         run(*gopy, "-vm", sys.executable, "-output", work, "./bindings", cwd=ROOT)
         _adjust(work)
         shutil.copy(ROOT / "tools/limited_api.h", work / "Python.h")
+        shutil.copy(ROOT / "tools/arguments.h", work)
         (work / "exports.map").write_text("{ global: PyInit__core; local: *; };\n")
         run("go", "tool", "goimports", "-w", "core.go")
         run("go", "tool", "cgo", "-exportheader", "core_go.h", "--", "-I.", f"-I{include}", "core.go")
@@ -77,6 +78,7 @@ def _adjust(work: Path) -> None:
     _rewrite(work / "build.py", r"^(add_checked.*'bindings_Wait.*)\)$", r"\1, unblock_threads=True)")
     # This check would run without the GIL, and no function here sets a Python error.
     _rewrite(work / "build.py", r"^.*write_error_check.*\n", "")
+    _rewrite(work / "build.py", r"^(mod\.add_include\(.*)$", r"""\1; mod.add_include('"arguments.h"')""")
     # Helpers for Go objects, which nothing here uses.
     _rewrite(work / "build.py", r"^(mod\.add_function\(|add_checked\w+\(mod, '(?!bindings_)).*\n", "")
     _rewrite(work / "build.py", r"'bindings_(\w+)'(.*)\)$", r"'bindings_\1'\2, custom_name='\1')")

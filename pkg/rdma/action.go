@@ -25,7 +25,9 @@ type Action struct {
 }
 
 // NewAction returns an empty action.
-func (m *Manager) NewAction() *Action { return &Action{manager: m, index: map[groupKey]int{}} }
+func (m *Manager) NewAction() *Action {
+	return &Action{manager: m, claims: newClaims(), index: map[groupKey]int{}}
+}
 
 // Read adds a read of the buffer into the start of dst, and claims all of dst
 // for writing. On an error the action is as it was.

@@ -59,24 +59,37 @@ func (set *spanSet) cover(s span) {
 
 // claims is the local memory that an action reads and writes. Reading claims
 // may overlap each other, and no others may. Each costs O(log n), amortised.
-type claims struct{ reading, writing spanSet }
+type claims struct {
+	reading spanSet
+	// writing takes spans that overlap for equal, so that one descent both
+	// adds a claim and finds what it would race with.
+	writing *btree.BTreeG[span]
+}
+
+func newClaims() claims {
+	before := func(a, b span) bool { return a.end <= b.start }
+	return claims{writing: btree.NewBTreeGOptions(before, btree.Options{NoLocks: true})}
+}
 
 // claim adds a span, or leaves the claims as they were and returns the race.
 func (c *claims) claim(s span, writing bool) error {
 	if s.start == s.end {
 		return nil
 	}
-	if other, ok := c.writing.overlap(s); ok {
-		return race(s, writing, other, true)
-	}
 	if !writing {
+		if other, ok := c.writing.Get(s); ok {
+			return race(s, writing, other, true)
+		}
 		c.reading.cover(s)
 		return nil
 	}
 	if other, ok := c.reading.overlap(s); ok {
 		return race(s, writing, other, false)
 	}
-	c.writing.byEnd.Set(s.end, s.start)
+	if other, replaced := c.writing.Set(s); replaced {
+		c.writing.Set(other)
+		return race(s, writing, other, true)
+	}
 	return nil
 }
 

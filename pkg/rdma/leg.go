@@ -21,6 +21,9 @@ type groupKey struct {
 }
 
 func (g *group) add(op transport.Op) {
+	if len(g.ops) == cap(g.ops) { // append's gentler growth would copy five times as much
+		g.ops = append(make([]transport.Op, 0, 2*len(g.ops)+1), g.ops...)
+	}
 	g.ops = append(g.ops, op)
 	g.size += op.Remote.Size
 }

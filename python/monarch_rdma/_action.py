@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from . import _runtime
 from ._buffer import RDMABuffer
@@ -30,18 +30,18 @@ class RDMAAction:
 
     def __init__(self) -> None:
         # Five items for each operation, flat so that the collector has no more objects to visit:
-        # whether it reads, its buffer, and the three of its local memory's location.
-        self._operations: list[object] = []
+        # whether it reads, its handle, and the three of its local memory's location.
+        self._operations: list[Any] = []
         self._core: Core | None = None
         self._bind()
 
     def read_remote(self, dst: LocalMemory, src: RDMABuffer) -> RDMAAction:
         """Adds a copy of `src` into the first `src.size()` bytes of `dst`."""
-        return self._add(True, src, *locate(dst, True))
+        return self._add(True, src, dst)
 
     def write_remote(self, dst: RDMABuffer, src: LocalMemory) -> RDMAAction:
         """Adds a copy of `src` to the start of `dst`."""
-        return self._add(False, dst, *locate(src, False))
+        return self._add(False, dst, src)
 
     def submit(self, *, timeout: float = 60) -> Future[None]:
         """Starts the operations added so far, after any earlier submit has ended."""
@@ -50,19 +50,19 @@ class RDMAAction:
             core = self._bind()
         return begin(core, core.Submit, timeout, (self._id,), self._operations)
 
-    def _add(self, read: bool, remote: RDMABuffer, address: int, size: int, memory: object) -> RDMAAction:
+    def _add(self, read: bool, remote: RDMABuffer, local: LocalMemory) -> RDMAAction:
         if not isinstance(remote, RDMABuffer):
             raise UnsupportedTypeError(f"the remote side must be an RDMABuffer, not {type(remote).__name__}")
         core = _runtime.core
         if core is None or core is not self._core:
             core = self._bind()
-        handle, length = remote._where
-        result = 0
+        handle, result = remote._handle, 0
+        address, size, memory = locate(local, read)
         try:
-            result = (core.AddRead if read else core.AddWrite)(self._id, handle, length, address, size)
+            result = (core.AddRead if read else core.AddWrite)(self._id, id(handle), address, size)
         finally:
             if not result:  # after Ctrl-C too, when Go may have taken it
-                self._operations += (read, remote, address, size, memory)
+                self._operations += (read, handle, address, size, memory)
         if result:
             raise refusal(core, result)
         return self
@@ -74,8 +74,8 @@ class RDMAAction:
             return core
         action = core.NewAction()
         items = iter(self._operations)
-        for read, remote, address, size, _ in zip(*[items] * 5, strict=True):
-            checked(core, (core.AddRead if read else core.AddWrite)(action, *remote._where, address, size))
+        for read, handle, address, size, _ in zip(*[items] * 5, strict=True):
+            checked(core, (core.AddRead if read else core.AddWrite)(action, id(handle), address, size))
         self._core, self._id = core, action
         return core
 

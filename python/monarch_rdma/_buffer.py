@@ -12,7 +12,6 @@ from ._errors import RDMATcpFallbackWarning, UnsupportedTypeError, checked, chec
 from ._future import Future, begin
 from ._memory import LocalMemory, locate
 
-_BYTES_HEADER = bytes.__basicsize__ - 1  # where CPython keeps the contents of a bytes object
 _CONNECT_TIMEOUT = 60
 _warned = False
 
@@ -29,8 +28,7 @@ class RDMABuffer:
             ...
     """
 
-    # _where is the address and length of _handle, which is how Go takes it.
-    __slots__ = ("__weakref__", "_forks", "_handle", "_size", "_where")
+    __slots__ = ("__weakref__", "_forks", "_handle", "_size")
 
     def __init__(self, data: LocalMemory, *, readonly: bool = False) -> None:
         global _warned
@@ -51,7 +49,6 @@ class RDMABuffer:
 
     def _set(self, handle: bytes, size: int) -> None:
         self._handle, self._size, self._forks = handle, size, _runtime.forks
-        self._where = (id(handle) + _BYTES_HEADER, len(handle))
 
     def size(self) -> int:
         """The buffer's length in bytes."""
@@ -66,37 +63,37 @@ class RDMABuffer:
     def owner(self) -> str:
         """The owning process, as `host:pid:instance`."""
         core = _native.load()
-        return checked_text(core, core.Owner(*self._where))[1:]
+        return checked_text(core, core.Owner(id(self._handle)))[1:]
 
     @property
     def transport(self) -> str:
         """The route from this process: "memory", "ibverbs" or "tcp". Connects if it must."""
         core = _runtime.core or _runtime.start()
-        connecting: Future[None] = begin(core, core.Connect, _CONNECT_TIMEOUT, self._where)
+        connecting: Future[None] = begin(core, core.Connect, _CONNECT_TIMEOUT, (id(self._handle),))
         connecting.get()
-        return checked_text(core, core.WaitTransport(*self._where, _CONNECT_TIMEOUT))
+        return checked_text(core, core.WaitTransport(id(self._handle), _CONNECT_TIMEOUT))
 
     def read_into(self, dst: LocalMemory, *, timeout: float = 60) -> Future[None]:
         """Starts copying the buffer into the first `size()` bytes of `dst`."""
         core = _runtime.core or _runtime.start()
         address, size, memory = locate(dst, True)
-        return begin(core, core.Read, timeout, self._where + (address, size), memory)  # noqa: RUF005
+        return begin(core, core.Read, timeout, (id(self._handle), address, size), memory)
 
     def write_from(self, src: LocalMemory, *, timeout: float = 60) -> Future[None]:
         """Starts copying `src` to the start of the buffer."""
         core = _runtime.core or _runtime.start()
         address, size, memory = locate(src, False)
-        return begin(core, core.Write, timeout, self._where + (address, size), memory)  # noqa: RUF005
+        return begin(core, core.Write, timeout, (id(self._handle), address, size), memory)
 
     def drop(self, *, timeout: float = 60) -> Future[None]:
         """Revokes the buffer, for every holder. Once this resolves, no transfer touches its memory."""
         core = _runtime.core or _runtime.start()
-        buffer_id = checked_text(core, core.OwnID(*self._where))
+        buffer_id = checked_text(core, core.OwnID(id(self._handle)))
 
         def release() -> None:
             _runtime.exposed.pop(buffer_id, None)
 
-        return begin(core, core.Drop, timeout, self._where, None, release)
+        return begin(core, core.Drop, timeout, (id(self._handle),), None, release)
 
     def __getitem__(self, key: slice) -> RDMABuffer:
         """A handle to a range of bytes, which shares this buffer's life and permission."""
@@ -107,7 +104,7 @@ class RDMABuffer:
         start, stop = self._bound(key.start, 0), self._bound(key.stop, self._size)
         core = _native.load()
         view = RDMABuffer.__new__(RDMABuffer)
-        view._set(bytes.fromhex(checked_text(core, core.Slice(*self._where, start, stop))), stop - start)
+        view._set(bytes.fromhex(checked_text(core, core.Slice(id(self._handle), start, stop))), stop - start)
         return view
 
     def _bound(self, index: Any, default: int) -> int:
@@ -133,8 +130,8 @@ class RDMABuffer:
     def __setstate__(self, data: bytes | bytearray | memoryview) -> None:
         if not isinstance(data, (bytes, bytearray, memoryview)):
             raise UnsupportedTypeError(f"a handle is bytes, not {type(data).__name__}")
-        core, handle = _native.load(), bytes(data)
-        self._set(handle, checked(core, core.Size(id(handle) + _BYTES_HEADER, len(handle))))
+        core, handle = _native.load(), memoryview(data).tobytes()
+        self._set(handle, checked(core, core.Size(id(handle))))
 
     def __enter__(self) -> RDMABuffer:
         return self

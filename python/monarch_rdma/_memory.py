@@ -24,7 +24,8 @@ def locate(data: LocalMemory, writable: bool) -> Location:
     if type(data) in _tensor_types:
         # The usual tensor, in as few calls as will do. Any doubt is for the full check.
         try:
-            if data.is_cpu and data.dtype in _plain_dtypes and data.stride() == (1,) and not data.is_neg():
+            flat = data.ndim == 1 and data.is_contiguous()
+            if flat and data.is_cpu and data.dtype in _plain_dtypes and not data.is_neg():
                 storage = data.untyped_storage()
                 address, size = data.data_ptr(), data.nbytes
                 if address and address + size <= storage.data_ptr() + storage.nbytes():

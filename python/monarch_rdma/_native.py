@@ -38,6 +38,7 @@ def load() -> Core:
             except (ImportError, OSError) as error:
                 raise ImportError(f"monarch_rdma cannot load its native module: {error}", name=_NAME) from error
         if not _ready:
+            _module.DescribeBytes(object.__basicsize__, bytes.__basicsize__ - 1)
             apply(_module, chosen, {k: v for k, v in os.environ.items() if k.startswith("MONARCH_")})
             _ready = True
         return _module

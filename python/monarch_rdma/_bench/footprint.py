@@ -20,8 +20,7 @@ from .transfers import SMALL_CEILING, whole
 def add(run: Run) -> Iterator[Result]:
     count = run.scaled(60_000)
     pair = run.pair("", [64] * count)
-    operations = list(zip(pair.local, pair.buffers, strict=True))
-    random.Random(0).shuffle(operations)
+    operations = [(pair.local[i], pair.buffers[i]) for i in random.Random(0).sample(range(count), count)]
     action = RDMAAction()
 
     def build() -> float:
