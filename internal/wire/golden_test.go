@@ -1,0 +1,139 @@
+package wire
+
+import (
+	"bytes"
+	"encoding/hex"
+	"fmt"
+	"hash/crc32"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"monarch_rdma/internal/fault"
+)
+
+// The bytes in this file are version 1 of each format. They never change: a new
+// version gets new ones beside them.
+
+func unhex(fields string) []byte {
+	b, err := hex.DecodeString(strings.Join(strings.Fields(fields), ""))
+	if err != nil {
+		panic(err)
+	}
+	return b
+}
+
+func counting(from byte) (b [16]byte) {
+	for i := range b {
+		b[i] = from + byte(i)
+	}
+	return b
+}
+
+const goldenRangeHex = "0700000002000000 a0a1a2a3a4a5a6a7a8a9aaabacadaeaf 0010000000000000 0000000001000000 "
+
+var (
+	goldenRange  = Range{ID: NewBufferID(7, 2), Key: counting(0xa0), Offset: 4096, Size: 1 << 32}
+	goldenHandle = unhex(`4d524448 01 03 00 05 ` + goldenRangeHex + `5300
+		101112131415161718191a1b1c1d1e1f 0807060504030201 0100000000000000 67120000
+		07 747261696e6572  0e 3132372e302e302e313a37303030
+		02  0b 3132372e302e302e323a31  0a 5b3a3a315d3a37303030
+		dd80fd9e`)
+	goldenHello   = unhex("4d52443f 01 01 03 00 202122232425262728292a2b2c2d2e2f 303132333435363738393a3b3c3d3e3f 0900000000000000")
+	goldenWelcome = unhex("4d524421 01 00 0000 101112131415161718191a1b1c1d1e1f")
+	goldenHeader  = unhex("02 000000 01000000 0900000000000000 0500000000000000")
+	goldenMessage = unhex("01 000000 28000000 0300000000000000 " + goldenRangeHex)
+)
+
+func TestHandleMatchesGolden(t *testing.T) {
+	want := Handle{Range: goldenRange, Access: Writable | Droppable, Offers: Memory | TCP, Owner: &Owner{
+		Instance: counting(0x10), Site: Site{0x0102030405060708, 1}, PID: 4711, Host: "trainer",
+		Local: "127.0.0.1:7000", Addresses: []string{"127.0.0.2:1", "[::1]:7000"},
+	}}
+	assert.Equal(t, hex.EncodeToString(goldenHandle), hex.EncodeToString(want.Append(nil)))
+	var got Handle
+	require.NoError(t, got.Parse(goldenHandle))
+	assert.Equal(t, want, got)
+	assert.Equal(t, "trainer:4711:10111213", got.Owner.String())
+	assert.Equal(t, Alias(unhex("fc2e2c73072bfa2bda03ff9307472deb")), got.Owner.Instance.Alias())
+}
+
+func TestHandshakeMatchesGolden(t *testing.T) {
+	hello := Hello{Oldest: 1, Newest: 1, Service: TCPService, Target: counting(0x20), Holder: counting(0x30), Epoch: 9}
+	assert.Equal(t, goldenHello, hello.Append(nil))
+	gotHello, err := ReadHello(bytes.NewReader(goldenHello))
+	require.NoError(t, err)
+	assert.Equal(t, hello, gotHello)
+
+	welcome := Welcome{Version: 1, Verdict: Accepted, Instance: counting(0x10)}
+	assert.Equal(t, goldenWelcome, welcome.Append(nil))
+	gotWelcome, err := ReadWelcome(bytes.NewReader(goldenWelcome))
+	require.NoError(t, err)
+	assert.Equal(t, welcome, gotWelcome)
+}
+
+func TestFramesMatchGolden(t *testing.T) {
+	header := Header{Kind: Write, Count: 1, Epoch: 9, Sequence: 5}
+	assert.Equal(t, goldenHeader, header.Append(nil))
+	gotHeader, err := ParseHeader(goldenHeader)
+	require.NoError(t, err)
+	assert.Equal(t, header, gotHeader)
+
+	message := Message{Code: uint8(DropMethod), ID: 3, Body: goldenRange.Append(nil)}
+	assert.Equal(t, goldenMessage, message.Append(nil))
+	gotMessage, err := ReadMessage(bytes.NewReader(goldenMessage))
+	require.NoError(t, err)
+	assert.Equal(t, message, gotMessage)
+}
+
+func TestNumbersOnTheWireKeepTheirMeaning(t *testing.T) {
+	assert.Equal(t, []Status{0, 1, 2, 3, 4, 5, 6}, []Status{OK, Unknown, OutOfBounds, ReadOnly, BadMemory, RouteOff, BadRequest})
+	assert.Equal(t, []Verdict{0, 1, 2, 3}, []Verdict{Accepted, OtherProcess, OtherVersion, NoService})
+	assert.Equal(t, []Service{1, 2, 3, 4}, []Service{ControlService, MemoryService, TCPService, VerbsService})
+	assert.Equal(t, []Routes{1, 2, 4}, []Routes{Memory, Verbs, TCP})
+	assert.Equal(t, []Access{1, 2, 4}, []Access{Writable, Droppable, View})
+}
+
+// resealed returns the golden handle with a change, and the checksum to match.
+func resealed(change func([]byte) []byte) []byte {
+	b := change(slices.Clone(goldenHandle[:len(goldenHandle)-4]))
+	return le.AppendUint32(b, crc32.Checksum(b, castagnoli))
+}
+
+func TestUnknownExtensionIsSkippedAndKept(t *testing.T) {
+	extended := resealed(func(b []byte) []byte { return append(b, "\x00\x04hint\x02\x00ab"...) })
+	var h Handle
+	require.NoError(t, h.Parse(extended))
+	assert.Equal(t, extended, h.Append(nil))
+}
+
+func TestNewerHandleIsRefusedByName(t *testing.T) {
+	for want, change := range map[string]func([]byte) []byte{
+		`extension "teleport"`: func(b []byte) []byte { return append(b, "\x01\x08teleport\x00\x00"...) },
+		"format version 2":     func(b []byte) []byte { b[4] = 2; return b },
+		"unknown kind 9":       func(b []byte) []byte { b[6] = 9; return b },
+	} {
+		err := new(Handle).Parse(resealed(change))
+		require.ErrorIs(t, err, fault.Invalid)
+		assert.ErrorContains(t, err, want)
+		assert.ErrorContains(t, err, "upgrade")
+	}
+}
+
+func TestEveryCutAndEveryFlippedBitIsNoticed(t *testing.T) {
+	for i := range goldenHandle {
+		require.ErrorIs(t, new(Handle).Parse(goldenHandle[:i]), fault.Invalid)
+		for bit := range 8 {
+			damaged := slices.Clone(goldenHandle)
+			damaged[i] ^= 1 << bit
+			require.ErrorIs(t, new(Handle).Parse(damaged), fault.Invalid)
+		}
+	}
+}
+
+func TestKeyIsNeverPrinted(t *testing.T) {
+	assert.Equal(t, "{8589934599 [key] 4096 4294967296} [key]", fmt.Sprintf("%v %x", goldenRange, goldenRange.Key))
+}

@@ -1,0 +1,41 @@
+package rdma
+
+import (
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+func TestClaimsAgreeWithANaiveModel(t *testing.T) {
+	type claim struct {
+		span
+		writing bool
+	}
+	for seed := range uint64(300) {
+		random := rand.New(rand.NewPCG(seed, 0))
+		space, longest, writes := 20+random.UintN(4000), 2+random.UintN(60), random.Float64()
+		got := newClaims()
+		var model []claim
+		for range 400 {
+			start := uintptr(random.UintN(space))
+			c := claim{span{start, start + uintptr(random.UintN(longest))}, random.Float64() < writes}
+			races := func(other claim) bool {
+				return (c.writing || other.writing) && max(c.start, other.start) < min(c.end, other.end)
+			}
+			err := got.claim(c.span, c.writing)
+			if !slices.ContainsFunc(model, races) {
+				require.NoError(t, err, "seed %d", seed)
+				model = append(model, c)
+				continue
+			}
+			require.ErrorIs(t, err, ErrInvalid, "seed %d: %v", seed, c)
+			named := func(other claim) bool {
+				return races(other) && err.Error() == race(c.span, c.writing, other.span, other.writing).Error()
+			}
+			require.True(t, slices.ContainsFunc(model, named) && strings.Contains(err.Error(), "data race"), "seed %d: %v", seed, err)
+		}
+	}
+}

@@ -1,0 +1,110 @@
+package rdma_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"monarch_rdma/pkg/rdma"
+)
+
+func TestDroppedMeansRevoked(t *testing.T) {
+	onEachRoute(t, func(r *rig) {
+		b := r.owner.expose(100, 1)
+		r.requireReads(b, pattern(100, 1))
+		require.False(r, r.owner.released(b))
+		require.NoError(r, r.Drop(r.ctx, b))
+		require.True(r, r.owner.released(b))
+
+		// The next buffer takes the same place in the owner's table.
+		next, dst := r.owner.expose(100, 2), make([]byte, 100)
+		r.requireReads(next, pattern(100, 2))
+		assert.ErrorIs(r, r.Read(r.ctx, dst, b), rdma.ErrDropped)
+		assert.ErrorIs(r, r.Write(r.ctx, b, dst), rdma.ErrDropped)
+		assert.ErrorIs(r, r.Write(r.ctx, b, nil), rdma.ErrDropped)
+		assert.NoError(r, r.Drop(r.ctx, b), "a second drop")
+		assert.Equal(r, make([]byte, 100), dst)
+		assert.True(r, r.owner.holds(b, pattern(100, 1)))
+		r.requireReads(next, pattern(100, 2))
+	})
+}
+
+func TestDropSucceedsOnceTheOwnerHasExited(t *testing.T) {
+	onEachRoute(t, func(r *rig) {
+		stranger := startProcess(r, r.route)
+		met, unmet := r.owner.expose(8, 1), stranger.expose(8, 1)
+		r.owner.kill()
+		stranger.kill()
+		assert.NoError(r, r.Drop(r.ctx, met))
+		assert.NoError(r, r.Drop(r.ctx, unmet))
+	})
+}
+
+func TestReadRacingADropIsWholeOrFails(t *testing.T) {
+	onEachRoute(t, func(r *rig) {
+		const size = 12 * mib
+		want := pattern(size, 1)
+		for round := range 12 {
+			b, dst := r.owner.expose(size, 1), make([]byte, size)
+			transfer, err := r.StartRead(dst, b, patience)
+			require.NoError(r, err)
+			time.Sleep(time.Duration(round*round) * 100 * time.Microsecond)
+			r.owner.call("Drop", b, nil)
+			if err := transfer.Wait(r.ctx); err != nil {
+				require.ErrorIs(r, err, rdma.ErrDropped)
+			} else {
+				require.True(r, bytes.Equal(want, dst))
+			}
+		}
+	})
+}
+
+func TestNoWriteLandsAfterADrop(t *testing.T) {
+	onEachRoute(t, func(r *rig) {
+		const size = 12 * mib
+		for round := range 12 {
+			b := r.owner.expose(size, 1)
+			transfer, err := r.StartWrite(b, pattern(size, 2), patience)
+			require.NoError(r, err)
+			time.Sleep(time.Duration(round*round) * 50 * time.Microsecond)
+			r.owner.call("Drop", b, nil)
+			if err := transfer.Wait(r.ctx); err != nil {
+				require.ErrorIs(r, err, rdma.ErrDropped)
+			}
+			require.True(r, r.owner.holds(b, make([]byte, size)))
+		}
+	})
+}
+
+// Here the roles are reversed: this process owns, and the other one holds.
+func TestFrozenHolderDelaysOnlyItsOwnBufferAndADeadOneNothing(t *testing.T) {
+	onEachRoute(t, func(r *rig) {
+		holder, released := r.owner, make(chan struct{})
+		busy, err := r.Expose(make([]byte, 32*mib), rdma.OnRelease(func(uint64) { close(released) }))
+		require.NoError(r, err)
+		bystander, err := r.Expose(make([]byte, 8))
+		require.NoError(r, err)
+		holder.call("Hammer", busy, nil)
+		time.Sleep(20 * time.Millisecond)
+		holder.freeze()
+		require.NoError(r, r.Drop(r.ctx, bystander))
+
+		brief, cancel := context.WithTimeout(r.ctx, 300*time.Millisecond)
+		defer cancel()
+		if err := r.Drop(brief, busy); errors.Is(err, rdma.ErrTimeout) && r.route == "memory" {
+			select {
+			case <-released:
+				r.Fatal("released while a holder had a lease")
+			default:
+			}
+			holder.kill()
+		}
+		require.NoError(r, r.Drop(r.ctx, busy))
+		<-released
+	})
+}

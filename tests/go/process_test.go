@@ -1,0 +1,210 @@
+// Package rdma_test is the black-box suite. Every test runs over every route,
+// with the owner in another process: this same binary, driven by RPC.
+package rdma_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"io"
+	"math/rand/v2"
+	"net/rpc"
+	"os"
+	"os/exec"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"monarch_rdma/pkg/rdma"
+)
+
+const childVariable = "RDMA_TEST_CHILD"
+
+func TestMain(m *testing.M) {
+	route := os.Getenv(childVariable)
+	if route == "" {
+		os.Exit(m.Run())
+	}
+	settings := settingsFor(route)
+	err := settings.ApplyEnvironment(os.Getenv)
+	manager, err2 := rdma.NewManager(settings)
+	if err = errors.Join(err, err2, rpc.Register(&Child{manager: manager})); err != nil {
+		panic(err)
+	}
+	rpc.ServeConn(pipes{os.Stdin, os.Stdout})
+}
+
+type pipes struct {
+	io.Reader
+	io.WriteCloser
+}
+
+// pattern returns bytes that depend on the seed and on their place.
+func pattern(size int, seed uint64) []byte {
+	b := make([]byte, size)
+	period := b[:min(size, 65_521)]
+	_, _ = rand.NewChaCha8([32]byte{byte(seed), byte(seed >> 8), byte(seed >> 16), byte(seed >> 24)}).Read(period)
+	for filled := len(period); filled < size; filled *= 2 {
+		copy(b[filled:], b[:filled])
+	}
+	return b
+}
+
+// guarded is memory between two runs of bytes that nothing may change.
+type guarded []byte
+
+var guard = bytes.Repeat([]byte{0xa5}, 64)
+
+func newGuarded(contents []byte) guarded { return bytes.Join([][]byte{guard, contents, guard}, nil) }
+func (g guarded) inner() []byte          { return g[len(guard) : len(g)-len(guard)] }
+func (g guarded) intact() bool           { return bytes.HasPrefix(g, guard) && bytes.HasSuffix(g, guard) }
+
+// Child is what the other process does on request.
+type Child struct {
+	manager  *rdma.Manager
+	memory   sync.Map // id to guarded
+	released sync.Map // id to true
+}
+
+type Exposure struct {
+	Size, Count int
+	Seed        uint64 // of the first buffer, and one more for each after it
+	ReadOnly    bool
+}
+
+func (c *Child) Expose(e Exposure, buffers *[]rdma.Buffer) error {
+	options := []rdma.ExposeOption{rdma.OnRelease(func(id uint64) { c.released.Store(id, true) })}
+	if e.ReadOnly {
+		options = append(options, rdma.ReadOnly())
+	}
+	for i := range uint64(max(e.Count, 1)) {
+		g := newGuarded(pattern(e.Size, e.Seed+i))
+		b, err := c.manager.Expose(g.inner(), options...)
+		if err != nil {
+			return err
+		}
+		c.memory.Store(b.ID(), g)
+		*buffers = append(*buffers, b)
+	}
+	return nil
+}
+
+func (c *Child) guarded(id uint64) guarded {
+	g, _ := c.memory.Load(id)
+	return g.(guarded)
+}
+
+func (c *Child) Checksum(id uint64, sum *uint32) error {
+	if *sum = crc32.ChecksumIEEE(c.guarded(id).inner()); !c.guarded(id).intact() {
+		return errors.New("bytes outside the buffer have changed")
+	}
+	return nil
+}
+
+func (c *Child) Released(id uint64, released *bool) error {
+	_, *released = c.released.Load(id)
+	return nil
+}
+
+// Drop drops a buffer and reuses its memory at once, as an allocator would.
+func (c *Child) Drop(b rdma.Buffer, _ *bool) error {
+	err := c.manager.Drop(context.Background(), b)
+	if err == nil {
+		clear(c.guarded(b.ID()).inner())
+	}
+	return err
+}
+
+func (c *Child) Set(setting [2]string, _ *bool) error {
+	s := c.manager.Settings()
+	return errors.Join(s.Set(setting[0], setting[1]), c.manager.Configure(s))
+}
+
+// Hammer reads a buffer over and over, until that fails or a minute has passed.
+func (c *Child) Hammer(b rdma.Buffer, _ *bool) error {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+	dst := make([]byte, b.Size())
+	err := c.manager.Read(ctx, dst, b)
+	go func() {
+		defer cancel()
+		for c.manager.Read(ctx, dst, b) == nil {
+		}
+	}()
+	return err
+}
+
+// process is the test's end of a Child.
+type process struct {
+	t   testing.TB
+	cmd *exec.Cmd
+	rpc *rpc.Client
+}
+
+func startProcess(t testing.TB, route string, env ...string) *process {
+	cmd := exec.Command(os.Args[0])
+	cmd.Env = append(append(os.Environ(), childVariable+"="+route, "GORACE=halt_on_error=1"), env...)
+	cmd.Stderr = os.Stderr
+	in, err := cmd.StdinPipe()
+	require.NoError(t, err)
+	out, err := cmd.StdoutPipe()
+	require.NoError(t, err)
+	require.NoError(t, cmd.Start())
+	p := &process{t, cmd, rpc.NewClient(pipes{out, in})}
+	t.Cleanup(p.kill)
+	return p
+}
+
+func (p *process) call(method string, argument, reply any) {
+	p.t.Helper()
+	require.NoError(p.t, p.rpc.Call("Child."+method, argument, reply))
+}
+
+func (p *process) exposeAll(e Exposure) (buffers []rdma.Buffer) {
+	p.call("Expose", e, &buffers)
+	return buffers
+}
+
+func (p *process) expose(size int, seed uint64) rdma.Buffer {
+	return p.exposeAll(Exposure{Size: size, Seed: seed})[0]
+}
+
+func (p *process) holds(b rdma.Buffer, want []byte) bool {
+	p.t.Helper()
+	var sum uint32
+	p.call("Checksum", b.ID(), &sum)
+	return sum == crc32.ChecksumIEEE(want)
+}
+
+func (p *process) released(b rdma.Buffer) (released bool) {
+	p.call("Released", b.ID(), &released)
+	return released
+}
+
+func (p *process) kill() {
+	_ = p.cmd.Process.Kill()
+	_ = p.cmd.Wait()
+	_ = p.rpc.Close()
+}
+
+// freeze returns when every thread has stopped.
+func (p *process) freeze() {
+	require.NoError(p.t, p.cmd.Process.Signal(syscall.SIGSTOP))
+	require.Eventually(p.t, func() bool {
+		tasks, _ := os.ReadDir(fmt.Sprintf("/proc/%d/task", p.cmd.Process.Pid))
+		for _, task := range tasks {
+			stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/task/%s/stat", p.cmd.Process.Pid, task.Name()))
+			if !strings.Contains(string(stat), ") T ") {
+				return false
+			}
+		}
+		return true
+	}, patience, time.Millisecond)
+}
+
+func (p *process) resume() { require.NoError(p.t, p.cmd.Process.Signal(syscall.SIGCONT)) }

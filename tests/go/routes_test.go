@@ -1,0 +1,113 @@
+package rdma_test
+
+import (
+	"bytes"
+	"context"
+	"hash/crc32"
+	"log/slog"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"monarch_rdma/pkg/rdma"
+)
+
+// patience bounds a wait for something that has to happen. It measures nothing.
+const patience = 2 * time.Minute
+
+const mib = 1 << 20
+
+// routes is those under test: RDMA_TEST_ROUTES, or all that need no device.
+func routes() []string {
+	if named := os.Getenv("RDMA_TEST_ROUTES"); named != "" {
+		return strings.Split(named, ",")
+	}
+	return []string{"memory", "tcp"}
+}
+
+func settingsFor(route string) rdma.Settings {
+	return rdma.Settings{
+		Host:                   "127.0.0.1",
+		DisableMemoryTransport: route != "memory",
+		DisableIbverbs:         route != "ibverbs",
+		Logger:                 slog.New(slog.DiscardHandler),
+	}
+}
+
+func newManager(t testing.TB, settings rdma.Settings) *rdma.Manager {
+	m, err := rdma.NewManager(settings)
+	require.NoError(t, err)
+	t.Cleanup(func() {
+		ctx, cancel := context.WithTimeout(context.Background(), patience)
+		defer cancel()
+		require.NoError(t, m.Close(ctx))
+	})
+	return m
+}
+
+// rig is a manager in this process and an owner in another, on one route.
+type rig struct {
+	*testing.T
+	*rdma.Manager
+	ctx   context.Context
+	route string
+	owner *process
+}
+
+func onEachRoute(t *testing.T, test func(r *rig)) {
+	for _, route := range routes() {
+		t.Run(route, func(t *testing.T) {
+			ctx, cancel := context.WithTimeout(t.Context(), 3*patience)
+			defer cancel()
+			r := &rig{t, newManager(t, settingsFor(route)), ctx, route, startProcess(t, route)}
+			r.requireRoute(r.owner.expose(1, 0))
+			test(r)
+		})
+	}
+}
+
+func (r *rig) requireRoute(b rdma.Buffer) {
+	r.Helper()
+	taken, err := r.Transport(r.ctx, b)
+	require.NoError(r, err)
+	require.Equal(r, r.route, taken)
+}
+
+// oneSided reports whether transfers go on while the owner is frozen.
+func (r *rig) oneSided() bool { return r.route == "memory" || r.route == "ibverbs" }
+
+func (r *rig) requireReads(b rdma.Buffer, want []byte) {
+	r.Helper()
+	dst := newGuarded(make([]byte, len(want)))
+	require.NoError(r, r.Read(r.ctx, dst.inner(), b))
+	require.True(r, bytes.Equal(want, dst.inner()), "read the wrong bytes")
+	require.True(r, dst.intact(), "wrote outside the destination")
+}
+
+func (r *rig) set(name, text string) {
+	s := r.Settings()
+	require.NoError(r, s.Set(name, text))
+	require.NoError(r, r.Configure(s))
+}
+
+// forge changes a handle's bytes as a dishonest holder could. docs/formats.md has the offsets.
+func forge(t testing.TB, b rdma.Buffer, change func(handle []byte)) rdma.Buffer {
+	handle, err := b.MarshalBinary()
+	require.NoError(t, err)
+	body := handle[:len(handle)-4]
+	change(body)
+	sum := crc32.Checksum(body, crc32.MakeTable(crc32.Castagnoli))
+	forged, err := rdma.ParseBuffer(append(body, byte(sum), byte(sum>>8), byte(sum>>16), byte(sum>>24)))
+	require.NoError(t, err)
+	return forged
+}
+
+const (
+	accessAt   = 5
+	keyAt      = 16
+	offsetAt   = 32
+	instanceAt = 50
+)
