@@ -17,7 +17,7 @@ func Go(f func()) {
 	}()
 }
 
-// Catch, when deferred, logs a panic and turns it into *err.
+// Catch logs a panic and turns it into *err. It has to be deferred.
 func Catch(err *error) {
 	if value := recover(); value != nil {
 		*err = Report(value)

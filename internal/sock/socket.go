@@ -93,7 +93,10 @@ func (s *Socket) Write(p []byte) (int, error) {
 
 // AwaitHangup returns when either end has shut the socket down.
 func (s *Socket) AwaitHangup() {
-	for s.park(unix.EPOLLRDHUP) == nil && !s.ready(unix.POLLRDHUP, 0) {
+	for !s.ready(unix.POLLRDHUP, 0) {
+		if s.park(unix.EPOLLRDHUP) != nil && !s.down.Load() {
+			time.Sleep(threadSpell) // epoll is out of memory, and an early return would end leases
+		}
 	}
 }
 

@@ -70,7 +70,9 @@ func (m *Manager) Expose(data []byte, options ...ExposeOption) (Buffer, error) {
 }
 
 // Owns reports whether this manager exposed the buffer.
-func (m *Manager) Owns(b Buffer) bool { return b.handle.Owner != nil && m.server.Load().owns(&b.handle) }
+func (m *Manager) Owns(b Buffer) bool {
+	return b.handle.Owner != nil && m.server.Load().owns(&b.handle)
+}
 
 // Drop revokes a buffer, from its owner or any holder. When it succeeds, no
 // transfer touches that memory again. It also succeeds if the buffer was

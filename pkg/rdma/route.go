@@ -34,7 +34,9 @@ type peer struct {
 	announced wire.Routes
 }
 
-func newPeer(m *Manager, owner *wire.Owner) *peer { return &peer{Peer: link.NewPeer(owner), manager: m} }
+func newPeer(m *Manager, owner *wire.Owner) *peer {
+	return &peer{Peer: link.NewPeer(owner), manager: m}
+}
 
 // choice is the state of choosing a route for some operations.
 type choice struct {

@@ -77,7 +77,10 @@ func (s *Server) serve(stream *link.Stream) {
 		defer s.mu.Unlock()
 		delete(s.sessions, session)
 	}()
-	for sequence := uint64(0); session.answer(sequence) == nil; sequence++ {
+	for sequence := uint64(0); ; sequence++ {
+		if session.answer(sequence) != nil {
+			return
+		}
 	}
 }
 

@@ -10,7 +10,12 @@ In any process that has the handle::
 """
 
 from ._action import RDMAAction
-from ._backend import get_rdma_backend, is_ibverbs_available, is_rdma_available, pt_cuda_allocator_compatibility
+from ._backend import (
+    get_rdma_backend,
+    is_ibverbs_available,
+    is_rdma_available,
+    pt_cuda_allocator_compatibility,
+)
 from ._buffer import RDMABuffer
 from ._errors import (
     BufferDroppedError,

@@ -79,9 +79,9 @@ class RDMAAction:
         self._core, self._id = core, action
         return core
 
-    def __del__(self, runtime: object = _runtime) -> None:
+    def __del__(self, runtime: Any = _runtime) -> None:
         core = getattr(self, "_core", None)
-        if core is not None and core is getattr(runtime, "core", None):
+        if core is not None and core is runtime.core:
             core.FreeAction(self._id)
 
     def __reduce__(self) -> str:

@@ -157,18 +157,19 @@ class Future(Generic[T]):
     def _orphan(self) -> None:
         """Ends this copy of a future in a forked child."""
         if self._ticket:
-            self._error = RDMAError("this operation was started before a fork, and only the parent sees its end")
+            self._error = RDMAError(
+                "this operation was started before a fork, and only the parent sees its end"
+            )
             self._ticket, self._memory, self._callbacks = 0, None, None
 
 
-def seconds(timeout: object, *, allow_zero: bool = False) -> float:
+def seconds(timeout: Any, *, allow_zero: bool = False) -> float:
     """Checks a timeout."""
     import numbers
 
-    if isinstance(timeout, numbers.Real) and not isinstance(timeout, bool):
-        value = float(max(-1, min(timeout, 10**10)))  # type: ignore[call-overload]
-        if timeout == timeout and (value > 0 or (allow_zero and value == 0)):
-            return value
+    is_number = isinstance(timeout, numbers.Real) and not isinstance(timeout, bool)
+    if is_number and (timeout > 0 or (allow_zero and timeout == 0)):
+        return float(min(timeout, 10**10))
     raise ValueError(f"timeout must be a number of seconds above zero, not {timeout!r}")
 
 

@@ -33,9 +33,14 @@ def locate(data: LocalMemory, writable: bool) -> Location:
         except RuntimeError:
             pass
         return _locate_tensor(data)
-    if isinstance(data, getattr(sys.modules.get("torch"), "Tensor", ())):
+    if is_instance(data, "torch", "Tensor"):
         return _locate_tensor(data)
     return _locate_buffer(data, writable)
+
+
+def is_instance(data: object, module: str, name: str) -> bool:
+    """`isinstance` for a class of a module that is not to be imported here."""
+    return isinstance(data, getattr(sys.modules.get(module), name, ()))
 
 
 def _locate_tensor(tensor: torch.Tensor) -> Location:
@@ -115,6 +120,6 @@ def address_of(view: memoryview) -> int:
         return ctypes.addressof(ctypes.c_char.from_buffer(view))
     export = (ctypes.c_void_p * 10)()  # a Py_buffer, which starts with the address
     ctypes.pythonapi["PyObject_GetBuffer"](ctypes.py_object(view), export, 0)
-    address: int = export[0]
+    address = export[0] or 0
     ctypes.pythonapi["PyBuffer_Release"](export)
     return address

@@ -7,6 +7,7 @@ loads a second copy of the library, under another name, and leaves the first alo
 from __future__ import annotations
 
 import os
+import sys
 from _thread import RLock
 from typing import TYPE_CHECKING, cast
 
@@ -23,6 +24,7 @@ chosen: dict[str, str] = {}
 _lock = RLock()
 _module: Core | None = None
 _ready = False
+_path = ""
 _loads = 0  # by this process and its ancestors
 
 
@@ -36,7 +38,9 @@ def load() -> Core:
             try:
                 _module = _import()
             except (ImportError, OSError) as error:
-                raise ImportError(f"monarch_rdma cannot load its native module: {error}", name=_NAME) from error
+                raise ImportError(
+                    f"monarch_rdma cannot load its native module: {error}", name=_NAME
+                ) from error
         if not _ready:
             _module.DescribeBytes(object.__basicsize__, bytes.__basicsize__ - 1)
             apply(_module, chosen, {k: v for k, v in os.environ.items() if k.startswith("MONARCH_")})
@@ -58,19 +62,21 @@ def apply(core: Core, settings: dict[str, str], environment: dict[str, str]) -> 
 
 
 def _import() -> Core:
-    global _loads
-    from importlib import util
+    global _loads, _path
+    if not _path:
+        from importlib import util
 
-    spec = util.find_spec(_NAME)
-    if spec is None or spec.origin is None:
-        raise ModuleNotFoundError(f"No module named {_NAME!r}", name=_NAME)
+        spec = util.find_spec(_NAME)
+        if spec is None or spec.origin is None:
+            raise ModuleNotFoundError(f"No module named {_NAME!r}", name=_NAME)
+        _path = spec.origin
     _loads += 1  # first, since a fork can come at any moment
-    if _loads == 1:
-        return _import_file(spec.origin)
+    if _loads == 1 and _NAME not in sys.modules:
+        return _import_file(_path)
 
     import shutil
 
-    with open(spec.origin, "rb") as original, open(_scratch_file(), "wb") as copy:
+    with open(_path, "rb") as original, open(_scratch_file(), "wb") as copy:
         shutil.copyfileobj(original, copy)
         copy.flush()
         # The loader knows a library by its path, and a descriptor's number may repeat.

@@ -32,7 +32,9 @@ class Result:
 
     @property
     def met(self) -> bool:
-        return bool(_COMPARISONS[self.comparison](self.value if self.ratio is None else self.ratio, self.target))
+        return bool(
+            _COMPARISONS[self.comparison](self.value if self.ratio is None else self.ratio, self.target)
+        )
 
     def as_json(self) -> dict[str, object]:
         return dataclasses.asdict(self) | {"met": self.met}
@@ -99,6 +101,8 @@ def table(results: list[Result]) -> str:
         beside = f"{r.baseline_value:.3g} {r.unit} {r.baseline}" if r.baseline else ""
         ratio, unit = ("", f" {r.unit}") if r.ratio is None else (f"{r.ratio:.2f}x", "x")
         target = f"{r.comparison} {r.target:g}{unit}"
-        rows.append((r.case, r.route, f"{r.value:.3g} {r.unit}", beside, ratio, target, "ok" if r.met else "MISSED"))
+        rows.append(
+            (r.case, r.route, f"{r.value:.3g} {r.unit}", beside, ratio, target, "ok" if r.met else "MISSED")
+        )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

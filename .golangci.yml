@@ -1,0 +1,17 @@
+version: "2"
+linters:
+  enable: [errorlint, gocritic, misspell, nolintlint, revive, unconvert, unparam]
+  exclusions:
+    rules:
+      # An errno straight from a system call is never wrapped.
+      - linters: [errorlint]
+        path: internal/(sock|ceiling)/
+      # The Child's methods are exported only for net/rpc.
+      - linters: [revive]
+        path: _test\.go
+        text: (exported|empty-block)
+formatters:
+  enable: [gofmt]
+issues:
+  max-issues-per-linter: 0
+  max-same-issues: 0

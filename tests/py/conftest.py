@@ -1,0 +1,57 @@
+import os
+
+import pytest
+
+import monarch_rdma
+from support import ROUTES, Peer, settings_for
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _loopback_only():
+    monarch_rdma.configure(rdma_host="127.0.0.1")
+
+
+@pytest.fixture(params=ROUTES)
+def route(request):
+    with monarch_rdma.configured(**settings_for(request.param)):
+        yield request.param
+
+
+@pytest.fixture
+def spawn():
+    """Starts peers, which end with the test."""
+    peers = []
+
+    def start(*arguments, **options):
+        peers.append(Peer(*arguments, **options))
+        return peers[-1]
+
+    yield start
+    for peer in peers:
+        peer.kill()
+
+
+@pytest.fixture(scope="session")
+def _owners():
+    owners = {}
+    yield owners
+    for peer in owners.values():
+        peer.kill()
+
+
+@pytest.fixture
+def owner(route, _owners):
+    """A peer shared between tests, which has been reached by the route under test. Do not kill it."""
+    if route not in _owners:
+        _owners[route] = Peer(route)
+    assert _owners[route].expose(1).transport == route
+    yield _owners[route]
+    _owners[route].resume()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("RDMA_TEST_NO_SKIPS"):
+        report.outcome = "failed"
+    return report
