@@ -17,18 +17,23 @@ func NewAction() int64 {
 
 // FreeAction lets go of an action. Its submits go on.
 func FreeAction(id int64) int64 {
+	actions[id].Release()
 	delete(actions, id)
 	return 0
 }
 
 // AddRead adds a read to an action.
-func AddRead(id, handle, address, size int64) int64 {
-	return withBuffer(handle, func(b rdma.Buffer) (int64, error) { return 0, actions[id].Read(memory(address, size), b) })
+func AddRead(id, handle, address, size, backing int64) int64 {
+	return withBuffer(handle, func(b rdma.Buffer) (int64, error) {
+		return 0, actions[id].Read(memory(address, size), b, within(backing))
+	})
 }
 
 // AddWrite adds a write to an action.
-func AddWrite(id, handle, address, size int64) int64 {
-	return withBuffer(handle, func(b rdma.Buffer) (int64, error) { return 0, actions[id].Write(b, memory(address, size)) })
+func AddWrite(id, handle, address, size, backing int64) int64 {
+	return withBuffer(handle, func(b rdma.Buffer) (int64, error) {
+		return 0, actions[id].Write(b, memory(address, size), within(backing))
+	})
 }
 
 // Submit starts an action, as Read does a read.

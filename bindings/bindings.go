@@ -152,17 +152,17 @@ func WaitTransport(handle int64, timeout float64) string {
 }
 
 // Read starts a read under a ticket that Python has chosen, and returns its state.
-func Read(ticket int64, timeout float64, handle, address, size int64) int64 {
+func Read(ticket int64, timeout float64, handle, address, size, backing int64) int64 {
 	return withBuffer(handle, func(b rdma.Buffer) (int64, error) {
-		t, err := manager.StartRead(memory(address, size), b, duration(timeout))
+		t, err := manager.StartRead(memory(address, size), b, duration(timeout), within(backing))
 		return tickets.issue(ticket, t, err)
 	})
 }
 
 // Write is Read's twin.
-func Write(ticket int64, timeout float64, handle, address, size int64) int64 {
+func Write(ticket int64, timeout float64, handle, address, size, backing int64) int64 {
 	return withBuffer(handle, func(b rdma.Buffer) (int64, error) {
-		t, err := manager.StartWrite(b, memory(address, size), duration(timeout))
+		t, err := manager.StartWrite(b, memory(address, size), duration(timeout), within(backing))
 		return tickets.issue(ticket, t, err)
 	})
 }

@@ -93,12 +93,23 @@ func Open(open func() (int, error)) (fd int, err error) {
 func Exhausted(err error) bool { return errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE) }
 
 // Close closes a descriptor that came from Open.
-func Close(fd int) { CloseWith(fd, func() { _ = unix.Close(fd) }) }
+func Close(fd int) { CloseWith(func() { _ = unix.Close(fd) }, fd) }
 
-// CloseWith is Close for a descriptor that a library has to close.
-func CloseWith(fd int, closer func()) {
+// Adopt is Open for a library that opens several descriptors.
+func Adopt(open func() []int) {
 	WithoutFork(func() {
-		C.forget(C.int(fd))
+		for _, fd := range open() {
+			C.remember(C.int(fd))
+		}
+	})
+}
+
+// CloseWith is Close for descriptors that a library has to close.
+func CloseWith(closer func(), fds ...int) {
+	WithoutFork(func() {
+		for _, fd := range fds {
+			C.forget(C.int(fd))
+		}
 		closer()
 	})
 }

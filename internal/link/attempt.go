@@ -118,6 +118,5 @@ func (a *attempt) name() string {
 	if a.address == unixName {
 		return "its unix socket"
 	}
-	quoted := strconv.QuoteToASCII(a.address)
-	return quoted[1 : len(quoted)-1]
+	return wire.Printable(a.address)
 }

@@ -26,7 +26,7 @@ type Peer struct {
 	reached bool   // the owner has answered before
 	known   string // the TCP address at which it last did
 	trouble error  // why the latest dial has not succeeded
-	control *caller
+	control *Caller
 	closed  bool
 }
 
@@ -83,6 +83,6 @@ func (p *Peer) Close() {
 	defer p.mu.Unlock()
 	p.closed = true
 	if p.control != nil {
-		p.control.stream.Shutdown()
+		p.control.Close()
 	}
 }

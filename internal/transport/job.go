@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"errors"
 	"sync"
 	"sync/atomic"
 
@@ -9,14 +10,22 @@ import (
 
 // Op moves Remote.Size bytes between a remote range and Local, which is as long.
 type Op struct {
-	Remote wire.Range
-	Local  []byte
-	Index  int // its place in the user's action
+	Remote  wire.Range
+	Local   []byte
+	Backing *Backing // the allocation that Local lies in, if that is known
+	Index   int      // its place in the user's action
+}
+
+// After returns what is left of the operation after its first bytes.
+func (op Op) After(moved uint64) Op {
+	op.Remote.Offset, op.Remote.Size, op.Local = op.Remote.Offset+moved, op.Remote.Size-moved, op.Local[moved:]
+	return op
 }
 
 // Piece is a part of an operation, small enough to move in one go.
 type Piece struct {
 	Op         *Op
+	At         int // the operation's place in its job
 	Skip, Size uint64
 	Err        error // set by the transport if the piece failed
 }
@@ -31,10 +40,16 @@ func (p *Piece) Remote() wire.Range {
 // Local returns the piece's local memory.
 func (p *Piece) Local() []byte { return p.Op.Local[p.Skip:][:p.Size] }
 
+// Failure is how an operation ended badly.
+type Failure struct {
+	Err   error
+	Moved uint64 // how many of its first bytes are known to have arrived
+}
+
 // An Observer hears of a job's end, after which nothing touches its local
 // memory. It is called with no lock of the job's or the transport's held.
 type Observer interface {
-	JobEnded(failures map[*Op]error)
+	JobEnded(failures map[*Op]Failure)
 }
 
 // Job is operations of one kind on one owner. A transport cuts it into pieces
@@ -43,6 +58,7 @@ type Job struct {
 	Kind     wire.Kind
 	Ops      []Op   // at least one; shared, and never written
 	Size     uint64 // bytes in all
+	Retries  int    // how often these operations have met ErrAgain
 	Observer Observer
 	Carrier  any // for the transport's own use
 
@@ -53,7 +69,8 @@ type Job struct {
 	skip     uint64 // how much of it is
 	open     int    // cuts not yet settled
 	cause    error
-	failures map[*Op]error
+	failures map[*Op]Failure
+	onEnd    func()
 
 	// The job's place in a Queue, guarded by that queue's lock.
 	before, after *Job
@@ -69,7 +86,7 @@ func (j *Job) Cut(pieces []Piece, size uint64, count int) (_ []Piece, more bool)
 	}
 	for ; j.next < len(j.Ops) && size > 0 && count > 0; count-- {
 		op := &j.Ops[j.next]
-		piece := Piece{Op: op, Skip: j.skip, Size: min(op.Remote.Size-j.skip, size)}
+		piece := Piece{Op: op, At: j.next, Skip: j.skip, Size: min(op.Remote.Size-j.skip, size)}
 		pieces, size = append(pieces, piece), size-piece.Size
 		if j.skip += piece.Size; j.skip == op.Remote.Size {
 			j.next, j.skip = j.next+1, 0
@@ -84,7 +101,7 @@ func (j *Job) Settle(pieces []Piece) {
 	j.mu.Lock()
 	for i := range pieces {
 		if p := &pieces[i]; p.Err != nil {
-			j.fail(p.Op, p.Err)
+			j.fail(p.Op, p.Skip, p.Err)
 			if j.next < len(j.Ops) && p.Op == &j.Ops[j.next] {
 				j.next, j.skip = j.next+1, 0
 			}
@@ -94,14 +111,34 @@ func (j *Job) Settle(pieces []Piece) {
 	j.unlockAndEnd()
 }
 
+// Hold keeps the job from ending until a Settle of no pieces. It fails if the
+// job has ended.
+func (j *Job) Hold() bool {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if !j.Ended() {
+		j.open++
+	}
+	return !j.Ended()
+}
+
+// OnEnd has the transport's f called just before the observer. It fails if the
+// job has ended.
+func (j *Job) OnEnd(f func()) bool {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.onEnd = f
+	return !j.Ended()
+}
+
 // Abort fails whatever has not been cut. The first cause stands.
 func (j *Job) Abort(cause error) {
 	j.mu.Lock()
 	if j.cause == nil {
 		j.cause = cause
 	}
-	for ; j.next < len(j.Ops); j.next++ {
-		j.fail(&j.Ops[j.next], cause)
+	for ; j.next < len(j.Ops); j.next, j.skip = j.next+1, 0 {
+		j.fail(&j.Ops[j.next], j.skip, cause)
 	}
 	j.unlockAndEnd()
 }
@@ -116,19 +153,26 @@ func (j *Job) Cause() error {
 // Ended reports whether every operation has ended.
 func (j *Job) Ended() bool { return j.ended.Load() }
 
-func (j *Job) fail(op *Op, err error) {
+func (j *Job) fail(op *Op, at uint64, err error) {
 	if j.failures == nil {
-		j.failures = map[*Op]error{}
+		j.failures = map[*Op]Failure{}
 	}
-	if j.failures[op] == nil {
-		j.failures[op] = err
+	if earlier, ok := j.failures[op]; ok {
+		if at = min(at, earlier.Moved); !errors.Is(earlier.Err, ErrAgain) {
+			err = earlier.Err
+		}
 	}
+	j.failures[op] = Failure{err, at}
 }
 
 func (j *Job) unlockAndEnd() {
 	last := j.open == 0 && j.next == len(j.Ops) && !j.ended.Swap(true)
+	onEnd := j.onEnd
 	j.mu.Unlock()
 	if last {
+		if onEnd != nil {
+			onEnd()
+		}
 		j.Observer.JobEnded(j.failures)
 	}
 }

@@ -30,9 +30,13 @@ type Conn interface {
 	Cancel(job *Job)
 	// Broken reports whether the Conn has to be replaced by a new dial.
 	Broken() bool
-	// Close frees the Conn, whose jobs have all ended.
+	// Close frees the Conn. Unless it is broken, its jobs have all ended.
 	Close()
 }
+
+// ErrAgain is the failure of an operation whose Conn broke through no fault of
+// its own. It goes on over a new one.
+var ErrAgain = fault.Errorf(fault.Failed, "the connection was lost")
 
 // ErrLocalMemory is the failure of an operation whose local memory the kernel
 // would not use.

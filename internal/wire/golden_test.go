@@ -89,8 +89,38 @@ func TestFramesMatchGolden(t *testing.T) {
 	assert.Equal(t, message, gotMessage)
 }
 
+var (
+	goldenOffer      = unhex("02 01  03 01 01 04 72786530")
+	goldenConnection = unhex("03 11000000 56341200 0700 202122232425262728292a2b2c2d2e2f 05 10 00008000 0010000000000000 44000000")
+	goldenGrants     = unhex("07 01 44000000 0010000000000000 0800000000000000  776879")
+)
+
+func TestVerbsMessagesMatchGolden(t *testing.T) {
+	offer := Offer{MaxNICs: 2, NICs: []NIC{{Index: 3, Tier: 1, Ethernet: true, Name: "rxe0"}}}
+	assert.Equal(t, goldenOffer, offer.Append(nil))
+	gotOffer, err := ParseOffer(goldenOffer)
+	require.NoError(t, err)
+	assert.Equal(t, offer, gotOffer)
+
+	connection := Connection{NIC: 3, PageAddress: 4096, PageKey: 0x44, Endpoint: Endpoint{
+		Number: 0x11, Sequence: 0x123456, LID: 7, GID: counting(0x20), MTU: 5, ReadDepth: 16, MaxMessage: 8 << 20,
+	}}
+	assert.Equal(t, goldenConnection, connection.Append(nil))
+	gotConnection, err := ParseConnection(goldenConnection)
+	require.NoError(t, err)
+	assert.Equal(t, connection, gotConnection)
+
+	grant := Grant{Status: Unregistered, Access: Writable, Key: 0x44, Address: 4096, Size: 8}
+	assert.Equal(t, goldenGrants, append(grant.Append(nil), "why"...))
+	grants, reason, err := ParseGrants(goldenGrants, 1)
+	require.NoError(t, err)
+	assert.Equal(t, []Grant{grant}, grants)
+	assert.Equal(t, "why", reason)
+}
+
 func TestNumbersOnTheWireKeepTheirMeaning(t *testing.T) {
-	assert.Equal(t, []Status{0, 1, 2, 3, 4, 5, 6}, []Status{OK, Unknown, OutOfBounds, ReadOnly, BadMemory, RouteOff, BadRequest})
+	assert.Equal(t, []Status{0, 1, 2, 3, 4, 5, 6, 7}, []Status{OK, Unknown, OutOfBounds, ReadOnly, BadMemory, RouteOff, BadRequest, Unregistered})
+	assert.Equal(t, []Method{1, 2, 3, 4}, []Method{DropMethod, ListMethod, ConnectMethod, ResolveMethod})
 	assert.Equal(t, []Verdict{0, 1, 2, 3}, []Verdict{Accepted, OtherProcess, OtherVersion, NoService})
 	assert.Equal(t, []Service{1, 2, 3, 4}, []Service{ControlService, MemoryService, TCPService, VerbsService})
 	assert.Equal(t, []Routes{1, 2, 4}, []Routes{Memory, Verbs, TCP})

@@ -3,7 +3,6 @@ package wire
 import (
 	"crypto/sha256"
 	"fmt"
-	"strconv"
 	"sync"
 	"sync/atomic"
 )
@@ -43,11 +42,9 @@ type Owner struct {
 	Addresses []string // host:port for everyone else
 }
 
-// String names the process as host:pid:instance. The host comes from a handle,
-// so anything unprintable in it is escaped.
+// String names the process as host:pid:instance.
 func (o *Owner) String() string {
-	host := strconv.QuoteToASCII(o.Host)
-	return fmt.Sprintf("%s:%d:%x", host[1:len(host)-1], o.PID, o.Instance[:4])
+	return fmt.Sprintf("%s:%d:%x", Printable(o.Host), o.PID, o.Instance[:4])
 }
 
 func (o *Owner) append(b []byte) []byte {

@@ -14,15 +14,17 @@ const (
 	BadMemory
 	RouteOff
 	BadRequest
+	Unregistered
 )
 
 var statusErrors = [...]error{
-	Unknown:     fault.Errorf(fault.Dropped, "the buffer was dropped, or is not known to its owner"),
-	OutOfBounds: fault.Errorf(fault.Failed, "the range lies outside the buffer"),
-	ReadOnly:    fault.Errorf(fault.Failed, "the owner refused: the buffer is read-only"),
-	BadMemory:   fault.Errorf(fault.Failed, "the owner's memory is no longer there: it was unmapped or protected, or its file was truncated"),
-	RouteOff:    fault.Errorf(fault.Unavailable, "the owner has turned it off"),
-	BadRequest:  fault.Errorf(fault.Failed, "the owner did not understand the request: upgrade monarch_rdma there"),
+	Unknown:      fault.Errorf(fault.Dropped, "the buffer was dropped, or is not known to its owner"),
+	OutOfBounds:  fault.Errorf(fault.Failed, "the range lies outside the buffer"),
+	ReadOnly:     fault.Errorf(fault.Failed, "the owner refused: the buffer is read-only"),
+	BadMemory:    fault.Errorf(fault.Failed, "the owner's memory is no longer there: it was unmapped or protected, or its file was truncated"),
+	RouteOff:     fault.Errorf(fault.Unavailable, "the owner has turned it off"),
+	Unregistered: fault.Errorf(fault.Unavailable, "the owner's device refused"),
+	BadRequest:   fault.Errorf(fault.Failed, "the owner did not understand the request: upgrade monarch_rdma there"),
 }
 
 // Err returns what the status means to a holder, or nil for OK.

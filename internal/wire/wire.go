@@ -6,6 +6,7 @@ package wire
 import (
 	"encoding/binary"
 	"errors"
+	"strconv"
 )
 
 var le = binary.LittleEndian
@@ -42,4 +43,10 @@ const MaxText = 255
 func appendText(b []byte, s string) []byte {
 	s = s[:min(len(s), MaxText)]
 	return append(append(b, byte(len(s))), s...)
+}
+
+// Printable escapes and shortens text from another process, for a message or a log.
+func Printable(text string) string {
+	quoted := strconv.QuoteToASCII(text[:min(len(text), 500)])
+	return quoted[1 : len(quoted)-1]
 }

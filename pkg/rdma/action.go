@@ -2,10 +2,12 @@ package rdma
 
 import (
 	"context"
+	"runtime"
 	"sync"
 	"time"
 
 	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/transport"
 	"monarch_rdma/internal/wire"
 )
 
@@ -22,6 +24,44 @@ type Action struct {
 	index  map[groupKey]int
 	// free is closed when every run so far has ended; nil means that they have.
 	free chan struct{}
+	// backings cache registrations for the operations that came without one.
+	backings *backings
+}
+
+type backings struct {
+	sync.Mutex
+	all []*transport.Backing
+}
+
+func (b *backings) release() {
+	b.Lock()
+	defer b.Unlock()
+	for _, backing := range b.all {
+		backing.Release()
+	}
+	b.all = nil
+}
+
+func (a *Action) newBacking(local []byte) *transport.Backing {
+	if a.backings == nil {
+		a.backings = new(backings)
+		runtime.AddCleanup(a, (*backings).release, a.backings)
+	}
+	a.backings.Lock()
+	defer a.backings.Unlock()
+	backing := transport.NewBacking(local)
+	a.backings.all = append(a.backings.all, backing)
+	return backing
+}
+
+// Release ends the registrations that the action keeps for its next run, without
+// waiting for the garbage collector to. The action can still be run.
+func (a *Action) Release() {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.backings != nil {
+		a.backings.release()
+	}
 }
 
 // NewAction returns an empty action.
@@ -31,14 +71,18 @@ func (m *Manager) NewAction() *Action {
 
 // Read adds a read of the buffer into the start of dst, and claims all of dst
 // for writing. On an error the action is as it was.
-func (a *Action) Read(dst []byte, src Buffer) error { return a.add(wire.Read, &src.handle, dst) }
+func (a *Action) Read(dst []byte, src Buffer, options ...Option) error {
+	return a.add(wire.Read, &src.handle, dst, options)
+}
 
 // Write adds a write of src to the start of the buffer, and claims src for
 // reading. On an error the action is as it was.
-func (a *Action) Write(dst Buffer, src []byte) error { return a.add(wire.Write, &dst.handle, src) }
+func (a *Action) Write(dst Buffer, src []byte, options ...Option) error {
+	return a.add(wire.Write, &dst.handle, src, options)
+}
 
-func (a *Action) add(kind wire.Kind, h *wire.Handle, local []byte) error {
-	op, err := a.manager.newOp(kind, h, local)
+func (a *Action) add(kind wire.Kind, h *wire.Handle, local []byte, options []Option) error {
+	op, err := a.manager.newOp(kind, h, local, options)
 	if err != nil {
 		return err
 	}
@@ -46,6 +90,9 @@ func (a *Action) add(kind wire.Kind, h *wire.Handle, local []byte) error {
 	defer a.mu.Unlock()
 	if err := a.claims.claim(spanOf(local), kind == wire.Read); err != nil {
 		return err
+	}
+	if op.Backing == nil && h.Offers&wire.Verbs != 0 && len(op.Local) > 0 {
+		op.Backing = a.newBacking(op.Local)
 	}
 	op.Index = a.count
 	a.count++

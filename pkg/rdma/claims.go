@@ -2,17 +2,17 @@ package rdma
 
 import (
 	"fmt"
-	"unsafe"
 
 	"github.com/tidwall/btree"
+
+	"monarch_rdma/internal/transport"
 )
 
 // span is a half-open range of local addresses.
 type span struct{ start, end uintptr }
 
-// spanOf is stable, because memory that a transfer keeps is never on a stack.
 func spanOf(b []byte) span {
-	start := uintptr(unsafe.Pointer(unsafe.SliceData(b)))
+	start := transport.AddressOf(b)
 	return span{start, start + uintptr(len(b))}
 }
 

@@ -2,8 +2,8 @@
 //
 // The owner exposes a slice and gets a small [Buffer] handle, which travels to
 // other processes by any means. Whoever holds it moves bytes by the best route
-// that both have: straight between the two address spaces on one host, and
-// otherwise by TCP. There is no server, and handles are the same as those of
+// that both have: straight between the two address spaces on one host, else by
+// RDMA, else by TCP. There is no server, and handles are the same as those of
 // the Python package monarch_rdma.
 //
 // Once a transfer has ended, well or badly, its local memory is never touched

@@ -1,6 +1,8 @@
 package rdma
 
 import (
+	"errors"
+
 	"monarch_rdma/internal/fault"
 	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/transport"
@@ -81,7 +83,7 @@ func (t *Transfer) launch(g group, c choice, route int, conn transport.Conn) {
 		l = new(leg)
 	}
 	l.transfer, l.peer, l.choice, l.route, l.conn = t, g.peer, c, route, conn
-	l.job.Kind, l.job.Ops, l.job.Size, l.job.Observer = g.kind, g.ops, g.size, l
+	l.job.Kind, l.job.Ops, l.job.Size, l.job.Retries, l.job.Observer = g.kind, g.ops, g.size, c.retries, l
 	t.legs = append(t.legs, l)
 	t.mu.Unlock()
 	conn.Start(&l.job)
@@ -94,37 +96,42 @@ func (l *leg) abort(cause error) {
 	}
 }
 
-// JobEnded implements [transport.Observer]. Operations that this route could
-// not carry go on to the next.
-func (l *leg) JobEnded(errs map[*transport.Op]error) {
+// JobEnded implements [transport.Observer]. What is left of an operation goes on
+// over a new connection if this one broke, or over the next route if this one
+// could not carry it.
+func (l *leg) JobEnded(failed map[*transport.Op]transport.Failure) {
 	t := l.transfer
-	if len(errs) == 0 {
+	if len(failed) == 0 {
 		t.release()
 		return
 	}
 	var failures []Failure
-	var setbacks [len(routeOrder)]error
-	if l.choice.setbacks != nil {
-		setbacks = *l.choice.setbacks
-	}
+	var setback error
 	again := group{groupKey: groupKey{l.peer, l.choice.offers, l.job.Kind}}
+	elsewhere := again
 	owner, elaborated := l.peer.Owner.String(), map[error]error{}
 	for i := range l.job.Ops {
 		op := &l.job.Ops[i]
-		switch err := errs[op]; {
-		case err == nil:
-		case fault.KindOf(err) == fault.Unavailable:
-			again.add(*op)
-			setbacks[l.route] = err
+		switch f := failed[op]; {
+		case f.Err == nil:
+		case errors.Is(f.Err, transport.ErrAgain):
+			again.add(op.After(f.Moved))
+		case fault.KindOf(f.Err) == fault.Unavailable:
+			elsewhere.add(op.After(f.Moved))
+			setback = f.Err
 		default:
-			if elaborated[err] == nil {
-				elaborated[err] = t.manager.elaborate(err, l.peer.Owner)
+			if elaborated[f.Err] == nil {
+				elaborated[f.Err] = t.manager.elaborate(f.Err, l.peer.Owner)
 			}
-			failures = append(failures, Failure{op.Index, l.job.Kind.String(), owner, routeOrder[l.route].String(), elaborated[err]})
+			failures = append(failures, Failure{op.Index, l.job.Kind.String(), owner, routeOrder[l.route].String(), elaborated[f.Err]})
 		}
 	}
-	if len(again.ops) > 0 {
-		t.dispatch(again, choice{l.choice.offers, l.choice.allowed, &setbacks})
+	if c := l.choice; len(again.ops) > 0 {
+		c.retries++
+		t.dispatch(again, c)
+	}
+	if len(elsewhere.ops) > 0 {
+		t.dispatch(elsewhere, l.choice.without(l.route, setback))
 	}
 	t.release(failures...)
 }

@@ -14,16 +14,19 @@ import (
 	"monarch_rdma/internal/wire"
 	"monarch_rdma/pkg/shm"
 	"monarch_rdma/pkg/tcp"
+	"monarch_rdma/pkg/verbs"
 )
 
 // Manager is a process's end of every transfer: it owns buffers and holds
 // connections. One is enough, and it is safe for concurrent use. It listens
 // from its first buffer on, and connects to an owner on first use.
 type Manager struct {
-	settings atomic.Pointer[Settings]
-	dialers  [len(routeOrder)]transport.Dialer
-	peers    sync.Map // wire.Instance to *peer
-	closed   atomic.Bool
+	settings     atomic.Pointer[Settings]
+	verbsOptions atomic.Pointer[verbs.Options] // replaced only when they change
+	verbs        *verbs.Host
+	dialers      [len(routeOrder)]transport.Dialer
+	peers        sync.Map // wire.Instance to *peer
+	closed       atomic.Bool
 
 	mu     sync.Mutex // serialises Configure, opening the server, and Close
 	server atomic.Pointer[server]
@@ -35,7 +38,8 @@ type Manager struct {
 // NewManager returns a manager that has opened nothing yet.
 func NewManager(settings Settings) (*Manager, error) {
 	m := &Manager{running: map[*Transfer]struct{}{}}
-	m.dialers = [...]transport.Dialer{shm.NewDialer(), nil, tcp.NewDialer(m.tcpOptions)}
+	m.verbs = verbs.NewHost(m.verbsOptions.Load)
+	m.dialers = [...]transport.Dialer{shm.NewDialer(), verbs.NewDialer(m.verbs), tcp.NewDialer(m.tcpOptions)}
 	return m, m.Configure(settings)
 }
 
@@ -66,22 +70,29 @@ func (m *Manager) Configure(s Settings) error {
 			}
 		}
 	}
+	options, _ := s.verbsOptions() // checked above
+	if current := m.verbsOptions.Load(); current == nil || *current != options {
+		if err := m.verbs.Check(&options); err != nil {
+			return invalid("%w", err)
+		}
+		m.verbsOptions.Store(&options)
+	}
 	m.settings.Store(&s)
 	if s.Debug && (old == nil || !old.Debug) {
-		m.log(slog.LevelInfo, "no RDMA devices: this release has no ibverbs transport")
+		for _, line := range m.verbs.Describe() {
+			m.log(slog.LevelInfo, "%s", line)
+		}
 	}
 	return nil
 }
 
 // IbverbsAvailable reports whether this host has a usable RDMA device.
-func (m *Manager) IbverbsAvailable() bool { return false }
+func (m *Manager) IbverbsAvailable() bool { return m.verbs.Available() }
 
 // Backend names the transport between hosts: "ibverbs", "tcp" or "none".
 func (m *Manager) Backend() string {
-	if m.settings.Load().DisableTCPFallback {
-		return "none"
-	}
-	return "tcp"
+	network := m.routes() &^ wire.Memory
+	return (network & -network).String()
 }
 
 func (m *Manager) log(level slog.Level, format string, args ...any) {
@@ -109,8 +120,11 @@ func (m *Manager) Close(ctx context.Context) error {
 		return true
 	})
 	if server := m.server.Load(); server != nil {
-		return server.close(ctx)
+		if err := server.close(ctx); err != nil {
+			return err
+		}
 	}
+	m.verbs.Close()
 	return nil
 }
 

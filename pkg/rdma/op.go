@@ -9,28 +9,28 @@ import (
 )
 
 // Read fills the first src.Size() bytes of dst from the buffer.
-func (m *Manager) Read(ctx context.Context, dst []byte, src Buffer) error {
-	return run(ctx, func() (*Transfer, error) { return m.StartRead(dst, src, NoTimeout) })
+func (m *Manager) Read(ctx context.Context, dst []byte, src Buffer, options ...Option) error {
+	return run(ctx, func() (*Transfer, error) { return m.StartRead(dst, src, NoTimeout, options...) })
 }
 
 // Write fills the first len(src) bytes of the buffer. When it succeeds, the
 // owner can see every byte.
-func (m *Manager) Write(ctx context.Context, dst Buffer, src []byte) error {
-	return run(ctx, func() (*Transfer, error) { return m.StartWrite(dst, src, NoTimeout) })
+func (m *Manager) Write(ctx context.Context, dst Buffer, src []byte, options ...Option) error {
+	return run(ctx, func() (*Transfer, error) { return m.StartWrite(dst, src, NoTimeout, options...) })
 }
 
 // StartRead is [Manager.Read] without the wait.
-func (m *Manager) StartRead(dst []byte, src Buffer, timeout time.Duration) (*Transfer, error) {
-	return m.start(wire.Read, &src.handle, dst, timeout)
+func (m *Manager) StartRead(dst []byte, src Buffer, timeout time.Duration, options ...Option) (*Transfer, error) {
+	return m.start(wire.Read, &src.handle, dst, timeout, options)
 }
 
 // StartWrite is [Manager.Write] without the wait.
-func (m *Manager) StartWrite(dst Buffer, src []byte, timeout time.Duration) (*Transfer, error) {
-	return m.start(wire.Write, &dst.handle, src, timeout)
+func (m *Manager) StartWrite(dst Buffer, src []byte, timeout time.Duration, options ...Option) (*Transfer, error) {
+	return m.start(wire.Write, &dst.handle, src, timeout, options)
 }
 
-func (m *Manager) start(kind wire.Kind, h *wire.Handle, local []byte, timeout time.Duration) (*Transfer, error) {
-	op, err := m.newOp(kind, h, local)
+func (m *Manager) start(kind wire.Kind, h *wire.Handle, local []byte, timeout time.Duration, options []Option) (*Transfer, error) {
+	op, err := m.newOp(kind, h, local, options)
 	if err != nil {
 		return nil, err
 	}
@@ -45,7 +45,7 @@ func (m *Manager) start(kind wire.Kind, h *wire.Handle, local []byte, timeout ti
 }
 
 // newOp checks what can be checked without the owner.
-func (m *Manager) newOp(kind wire.Kind, h *wire.Handle, local []byte) (op transport.Op, err error) {
+func (m *Manager) newOp(kind wire.Kind, h *wire.Handle, local []byte, options []Option) (op transport.Op, err error) {
 	size := uint64(len(local))
 	switch {
 	case h.Owner == nil:
@@ -60,6 +60,11 @@ func (m *Manager) newOp(kind wire.Kind, h *wire.Handle, local []byte) (op transp
 	op.Remote = h.Range
 	op.Remote.Size = min(size, h.Size)
 	op.Local = local[:op.Remote.Size]
+	for _, option := range options {
+		if op.Backing = option.backing; op.Backing != nil && size > 0 && !op.Backing.Contains(local) {
+			return op, invalid("the local memory does not lie within its Backing")
+		}
+	}
 	if s := m.server.Load(); s.owns(h) {
 		err = s.checkOverlap(&op)
 	}

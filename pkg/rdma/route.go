@@ -2,10 +2,7 @@ package rdma
 
 import (
 	"context"
-	"errors"
-	"fmt"
-	"log/slog"
-	"strings"
+	"slices"
 	"sync"
 	"time"
 
@@ -14,13 +11,26 @@ import (
 	"monarch_rdma/internal/link"
 	"monarch_rdma/internal/transport"
 	"monarch_rdma/internal/wire"
+	"monarch_rdma/pkg/verbs"
 )
 
 // routeOrder is the transports, best first.
 var routeOrder = [...]wire.Routes{wire.Memory, wire.Verbs, wire.TCP}
 
 // routes returns the transports that this process has and allows.
-func (m *Manager) routes() wire.Routes { return m.settings.Load().routes() }
+func (m *Manager) routes() (routes wire.Routes) {
+	s := m.settings.Load()
+	if !s.DisableMemoryTransport {
+		routes |= wire.Memory
+	}
+	if !s.DisableIbverbs && m.verbs.Available() {
+		routes |= wire.Verbs
+	}
+	if !s.DisableTCPFallback {
+		routes |= wire.TCP
+	}
+	return routes
+}
 
 // peer is the routes to one owner.
 type peer struct {
@@ -30,8 +40,38 @@ type peer struct {
 
 	mu        sync.Mutex
 	conns     [len(routeOrder)]transport.Conn
-	refusals  [len(routeOrder)]error // why a route cannot serve this owner, for good
-	announced wire.Routes
+	refusals  [len(routeOrder)]refusal
+	lastLine  string
+	announced [len(routeOrder)][2]bool // its use as the best route, and as a detour
+}
+
+// refusal is why a route cannot serve this owner.
+type refusal struct {
+	err     error
+	when    time.Time
+	lasts   time.Duration // for ibverbs; long enough that trying again costs under 1%
+	options *verbs.Options
+}
+
+// refused reports whether a route is ruled out. The kernel does not change its
+// mind about memory, but a fabric can be mended. The caller holds p.mu.
+func (p *peer) refused(index int) bool {
+	r := &p.refusals[index]
+	return r.err != nil && (routeOrder[index] != wire.Verbs || time.Since(r.when) < r.lasts && r.options == p.manager.verbsOptions.Load())
+}
+
+// pardon lifts the refusal of ibverbs for operations with no other route, if it
+// has worked before or has not been tried since they began.
+func (p *peer) pardon(began time.Time) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	index := slices.Index(routeOrder[:], wire.Verbs)
+	r := &p.refusals[index]
+	if r.err == nil || r.when.After(began) && !p.announced[index][0] {
+		return false
+	}
+	*r = refusal{}
+	return true
 }
 
 func newPeer(m *Manager, owner *wire.Owner) *peer {
@@ -44,6 +84,25 @@ type choice struct {
 	allowed wire.Routes // by this process, at the submit
 	// setbacks has, for each route that these operations have to pass over, why.
 	setbacks *[len(routeOrder)]error
+	retries  int
+}
+
+// without rules a route out.
+func (c choice) without(index int, why error) choice {
+	var setbacks [len(routeOrder)]error
+	if c.setbacks != nil {
+		setbacks = *c.setbacks
+	}
+	setbacks[index] = why
+	return choice{offers: c.offers, allowed: c.allowed, setbacks: &setbacks}
+}
+
+// announcement returns whether this use of a route has been logged. The caller holds p.mu.
+func (p *peer) announcement(index int, c choice) *bool {
+	if c.setbacks != nil {
+		return &p.announced[index][1]
+	}
+	return &p.announced[index][0]
 }
 
 // best returns the index of the best route not ruled out, or -1; and its
@@ -52,10 +111,10 @@ func (p *peer) best(c choice) (index int, conn transport.Conn) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for i, route := range routeOrder {
-		if c.offers&c.allowed&route == 0 || p.refusals[i] != nil || c.setbacks != nil && c.setbacks[i] != nil {
+		if c.offers&c.allowed&route == 0 || p.refused(i) || c.setbacks != nil && c.setbacks[i] != nil {
 			continue
 		}
-		if conn = p.conns[i]; conn == nil || conn.Broken() || p.announced&route == 0 || !p.Fenced() {
+		if conn = p.conns[i]; conn == nil || conn.Broken() || !*p.announcement(i, c) || !p.Fenced() {
 			conn = nil
 		}
 		return i, conn
@@ -65,7 +124,7 @@ func (p *peer) best(c choice) (index int, conn transport.Conn) {
 
 // connect is best, doing whatever it takes to have a connection.
 func (p *peer) connect(ctx context.Context, c choice) (int, transport.Conn, error) {
-	for {
+	for began := time.Now(); ; {
 		if err := p.Fence(ctx); err != nil {
 			return -1, nil, err
 		}
@@ -73,6 +132,11 @@ func (p *peer) connect(ctx context.Context, c choice) (int, transport.Conn, erro
 		switch {
 		case conn != nil:
 			return index, conn, nil
+		case index < 0 && c.offers&c.allowed&wire.Verbs != 0 && p.pardon(began):
+			if err := link.Pause(ctx, 100*time.Millisecond); err != nil {
+				return -1, nil, err
+			}
+			continue
 		case index < 0:
 			return -1, nil, fault.Errorf(fault.Unavailable, "RDMA is not available between this process and %s: %s",
 				p.Owner, p.reasons(c, len(routeOrder)))
@@ -88,7 +152,13 @@ func (p *peer) dial(ctx context.Context, index int, c choice) error {
 	usable := func() bool { return p.conns[index] != nil && !p.conns[index].Broken() }
 	p.mu.Lock()
 	if !usable() {
+		old, options := p.conns[index], p.manager.verbsOptions.Load()
+		p.conns[index] = nil
 		p.mu.Unlock()
+		if old != nil {
+			old.Close()
+		}
+		start := time.Now()
 		conn, err := p.manager.dialers[index](ctx, p.Peer)
 		if err != nil && fault.KindOf(err) != fault.Unavailable {
 			return err
@@ -96,7 +166,10 @@ func (p *peer) dial(ctx context.Context, index int, c choice) error {
 		p.mu.Lock()
 		switch {
 		case err != nil:
-			p.refusals[index] = err
+			p.refusals[index] = refusal{err, time.Now(), min(max(100*time.Since(start), 2*time.Second), verbs.Retry), options}
+			if old != nil { // the fall from a route that worked is news
+				clear(p.announced[index+1:])
+			}
 			p.mu.Unlock()
 			return nil
 		case p.manager.closed.Load():
@@ -106,64 +179,19 @@ func (p *peer) dial(ctx context.Context, index int, c choice) error {
 		case usable(): // an abandoned dial got there first
 			defer conn.Close()
 		default:
-			p.conns[index] = conn
+			if p.refusals[index].err != nil { // so is the return
+				clear(p.announced[index][:])
+			}
+			p.conns[index], p.refusals[index] = conn, refusal{}
 		}
 	}
-	first := p.announced&routeOrder[index] == 0
-	p.announced |= routeOrder[index]
+	first := !*p.announcement(index, c)
+	*p.announcement(index, c) = true
 	p.mu.Unlock()
 	if first {
 		p.announce(index, c)
 	}
 	return nil
-}
-
-// announce logs a route's first use. It is a warning if a better route failed
-// that both sides had, and that could have been expected to work.
-func (p *peer) announce(index int, c choice) {
-	if index == 0 {
-		p.manager.log(slog.LevelInfo, "using memory to reach %s: it is on this host", p.Owner)
-		return
-	}
-	level, expected := slog.LevelInfo, c.offers&c.allowed&(routeOrder[index]-1)
-	if !p.SameHost() {
-		expected &^= wire.Memory
-	}
-	if expected != 0 {
-		level = slog.LevelWarn
-	}
-	p.manager.log(level, "using %s to reach %s (%s)", routeOrder[index], p.Owner, p.reasons(c, index))
-}
-
-// reasons says why each of the first count routes was passed over.
-func (p *peer) reasons(c choice, count int) string {
-	p.mu.Lock()
-	refusals := p.refusals
-	p.mu.Unlock()
-	var reasons []string
-	for i, route := range routeOrder[:count] {
-		var why error
-		switch {
-		case c.allowed&route == 0:
-			why = errors.New("this process " + lacks[route])
-		case c.offers&route == 0:
-			why = errors.New("the owner " + lacks[route])
-		case refusals[i] != nil:
-			why = refusals[i]
-		case c.setbacks != nil:
-			why = c.setbacks[i]
-		}
-		if why != nil {
-			reasons = append(reasons, fmt.Sprintf("%s: %v", route, why))
-		}
-	}
-	return strings.Join(reasons, "; ")
-}
-
-var lacks = map[wire.Routes]string{
-	wire.Memory: "has it off (rdma_disable_memory_transport)",
-	wire.Verbs:  "has no RDMA device, or has it off (rdma_disable_ibverbs)",
-	wire.TCP:    "has it off (rdma_allow_tcp_fallback)",
 }
 
 func (p *peer) close() {

@@ -11,6 +11,7 @@ import (
 	"monarch_rdma/internal/wire"
 	"monarch_rdma/pkg/shm"
 	"monarch_rdma/pkg/tcp"
+	"monarch_rdma/pkg/verbs"
 )
 
 // server is a manager's side as an owner.
@@ -53,6 +54,7 @@ func (m *Manager) serve() (*server, error) {
 		services[id] = t.Service()
 	}
 	add(wire.TCP, wire.TCPService, tcp.NewServer(s.regions, func() bool { return !m.settings.Load().DisableTCPFallback }))
+	add(wire.Verbs, wire.VerbsService, verbs.NewServer(m.verbs, s.regions, func() bool { return m.routes()&wire.Verbs != 0 }))
 	memory, memoryErr := shm.NewServer()
 	if memoryErr == nil {
 		add(wire.Memory, wire.MemoryService, memory)

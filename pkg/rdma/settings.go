@@ -1,14 +1,16 @@
 package rdma
 
 import (
+	"cmp"
 	"log/slog"
 	"maps"
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"monarch_rdma/internal/link"
-	"monarch_rdma/internal/wire"
+	"monarch_rdma/pkg/verbs"
 )
 
 // Settings configure a [Manager]. The zero value is the defaults.
@@ -19,6 +21,14 @@ type Settings struct {
 	DisableTCPFallback     bool // the opposite of rdma_allow_tcp_fallback
 	MaxChunkSizeMB         int  // rdma_max_chunk_size_mb
 	TCPParallelism         int  // rdma_tcp_fallback_parallelism
+
+	IbverbsTarget      string        // rdma_ibverbs_target
+	PeerDeviceAffinity string        // rdma_peer_device_affinity
+	MaxNICsPerBuffer   int           // rdma_max_nics_per_buffer
+	GIDIndex           *int          // rdma_gid_index
+	QPInitTimeout      time.Duration // rdma_qp_init_timeout
+	CQBusyPollWindow   time.Duration // rdma_cq_busy_poll_window; negative for none
+	visibleGPUs        string
 
 	// These are fixed by the first buffer, which opens the listener.
 	Host          string // rdma_host
@@ -51,6 +61,21 @@ var setters = map[string]func(s *Settings, text string) error{
 	"rdma_host":                     text(func(s *Settings) *string { return &s.Host }),
 	"rdma_port":                     text(func(s *Settings) *string { return &s.Port }),
 	"rdma_advertise_host":           text(func(s *Settings) *string { return &s.AdvertiseHost }),
+	"rdma_ibverbs_target":           text(func(s *Settings) *string { return &s.IbverbsTarget }),
+	"rdma_peer_device_affinity":     text(func(s *Settings) *string { return &s.PeerDeviceAffinity }),
+	"rdma_max_nics_per_buffer":      count(func(s *Settings) *int { return &s.MaxNICsPerBuffer }),
+	"rdma_qp_init_timeout":          duration(func(s *Settings) *time.Duration { return &s.QPInitTimeout }),
+	"rdma_cq_busy_poll_window":      duration(func(s *Settings) *time.Duration { return &s.CQBusyPollWindow }),
+	"rdma_gid_index": func(s *Settings, text string) error {
+		if s.GIDIndex = nil; text == "" {
+			return nil
+		}
+		index, err := strconv.Atoi(text)
+		if s.GIDIndex = &index; err != nil {
+			return invalid("expected a whole number")
+		}
+		return nil
+	},
 	"rdma_encrypt": func(_ *Settings, text string) error {
 		encrypt, err := parseBool(text, false)
 		if encrypt {
@@ -97,6 +122,7 @@ func (s *Settings) ApplyEnvironment(getenv func(string) string) error {
 			}
 		}
 	}
+	s.visibleGPUs = cmp.Or(getenv("CUDA_VISIBLE_DEVICES"), s.visibleGPUs)
 	debug, err := parseBool(getenv("MONARCH_DEBUG_RDMA"), s.Debug)
 	s.Debug = debug || err != nil
 	return nil
@@ -109,7 +135,10 @@ func (s *Settings) check() error {
 	case s.TCPParallelism < 0 || s.TCPParallelism > maxParallelism:
 		return invalid("rdma_tcp_fallback_parallelism cannot be %d: it is from 1 to %d", s.TCPParallelism, maxParallelism)
 	}
-	_, err := s.binding()
+	if _, err := s.binding(); err != nil {
+		return err
+	}
+	_, err := s.verbsOptions()
 	return err
 }
 
@@ -117,52 +146,24 @@ func (s *Settings) binding() (link.Binding, error) {
 	return link.ParseBinding(s.Host, s.Port, s.AdvertiseHost)
 }
 
-// routes returns the transports that these settings leave on.
-func (s *Settings) routes() (routes wire.Routes) {
-	if !s.DisableMemoryTransport {
-		routes |= wire.Memory
+func (s *Settings) verbsOptions() (o verbs.Options, err error) {
+	o = verbs.Options{
+		VisibleGPUs: s.visibleGPUs, MaxNICs: s.MaxNICsPerBuffer, GIDIndex: -1,
+		InitTimeout: cmp.Or(s.QPInitTimeout, 30*time.Second), BusyPoll: max(cmp.Or(s.CQBusyPollWindow, 50*time.Microsecond), 0),
 	}
-	if !s.DisableTCPFallback {
-		routes |= wire.TCP
-	}
-	return routes
-}
-
-func parseBool(text string, blank bool) (bool, error) {
-	switch strings.ToLower(strings.TrimSpace(text)) {
-	case "":
-		return blank, nil
-	case "1", "true", "t", "yes", "y", "on":
-		return true, nil
-	case "0", "false", "f", "no", "n", "off":
-		return false, nil
-	}
-	return false, invalid("expected true or false")
-}
-
-func boolean(field func(*Settings) *bool) func(*Settings, string) error {
-	return func(s *Settings, text string) (err error) {
-		*field(s), err = parseBool(text, false)
-		return err
-	}
-}
-
-func count(field func(*Settings) *int) func(*Settings, string) error {
-	return func(s *Settings, text string) error {
-		n, err := strconv.ParseUint(text, 10, 31)
-		if text != "" && (err != nil || n == 0) {
-			return invalid("expected a whole number above zero")
+	if s.GIDIndex != nil {
+		if o.GIDIndex = *s.GIDIndex; o.GIDIndex < 0 || o.GIDIndex > 255 {
+			return o, invalid("rdma_gid_index cannot be %d: it is from 0 to 255", o.GIDIndex)
 		}
-		*field(s) = int(n)
-		return nil
 	}
-}
-
-func text(field func(*Settings) *string) func(*Settings, string) error {
-	return func(s *Settings, text string) error {
-		*field(s) = text
-		return nil
+	if o.MaxNICs < 0 || o.InitTimeout < 0 {
+		return o, invalid("rdma_max_nics_per_buffer and rdma_qp_init_timeout have to be above zero")
 	}
+	if o.Target, err = verbs.ParseTarget(s.IbverbsTarget); err != nil {
+		return o, invalid("rdma_ibverbs_target cannot be %q: %w", s.IbverbsTarget, err)
+	}
+	if o.Affinity, err = verbs.ParseAffinity(s.PeerDeviceAffinity); err != nil {
+		return o, invalid("rdma_peer_device_affinity cannot be %q: %w", s.PeerDeviceAffinity, err)
+	}
+	return o, nil
 }
-
-func ignored(*Settings, string) error { return nil }

@@ -143,5 +143,3 @@ func (b *board) lists(slot uint32) bool {
 	}
 	return false
 }
-
-func addressOf(data []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(data)))) }

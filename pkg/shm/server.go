@@ -12,6 +12,7 @@ import (
 	"monarch_rdma/internal/link"
 	"monarch_rdma/internal/memfd"
 	"monarch_rdma/internal/region"
+	"monarch_rdma/internal/transport"
 	"monarch_rdma/internal/wire"
 )
 
@@ -53,7 +54,7 @@ func (s *Server) Publish(r *region.Region) error {
 	if err != nil {
 		return fmt.Errorf("growing the table of buffers: %w", err)
 	}
-	e.address, e.size, e.key, e.access = addressOf(r.Data), uint64(len(r.Data)), r.Key, uint64(r.Access)
+	e.address, e.size, e.key, e.access = uint64(transport.AddressOf(r.Data)), uint64(len(r.Data)), r.Key, uint64(r.Access)
 	e.id.Store(uint64(r.ID))
 	return nil
 }
@@ -103,7 +104,7 @@ func (s *Server) serve(stream *link.Stream) {
 
 // challenge reports whether the holder can read this process's memory.
 func (s *Server) challenge(stream *link.Stream) bool {
-	if _, err := stream.Write(binary.LittleEndian.AppendUint64(nil, addressOf(s.canary.secret[:]))); err != nil {
+	if _, err := stream.Write(binary.LittleEndian.AppendUint64(nil, uint64(transport.AddressOf(s.canary.secret[:])))); err != nil {
 		return false
 	}
 	var answer [len(canary{}.secret)]byte

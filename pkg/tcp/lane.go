@@ -10,14 +10,6 @@ import (
 	"monarch_rdma/internal/wire"
 )
 
-const (
-	// adoptAfter is how long a lone reply is left for its waiter to read.
-	adoptAfter = time.Millisecond
-	// maxHelp is how long a waiter watches the socket. Next to a longer round
-	// trip, being woken by a goroutine costs nothing.
-	maxHelp = 2 * time.Millisecond
-)
-
 // lane is one stream and the frames on it, which are answered in order.
 //
 // Sending and receiving are roles, each held by one goroutine at a time and
@@ -35,12 +27,16 @@ type lane struct {
 	sending, receiving bool
 	dead               bool
 
-	adopter  *time.Timer
-	adopting bool // the timer is running
+	adopter *transport.Adopter
 }
 
 func (c *conn) adopt(p *pool, stream *link.Stream) {
 	l := &lane{conn: c, pool: p, stream: stream}
+	l.adopter = transport.NewAdopter(func() {
+		c.mu.Lock()
+		defer c.unlock()
+		l.startReceiving()
+	})
 	p.lanes = append(p.lanes, l)
 	guard.Go(func() {
 		stream.AwaitHangup()
@@ -72,7 +68,7 @@ func (l *lane) push(f *frame) {
 	if l.sent++; l.sent > 1 || l.pool != &l.conn.express {
 		l.startReceiving()
 	} else {
-		l.receiveSoon()
+		l.adopter.Soon()
 	}
 }
 
@@ -120,25 +116,6 @@ func (l *lane) startReceiving() {
 	}
 }
 
-// receiveSoon sees to a reply in case no waiter does. The timer is never
-// stopped, so a busy lane pays for it once a millisecond and not once a frame.
-func (l *lane) receiveSoon() {
-	if l.adopting {
-		return
-	}
-	l.adopting = true
-	if l.adopter != nil {
-		l.adopter.Reset(adoptAfter)
-		return
-	}
-	l.adopter = time.AfterFunc(adoptAfter, func() {
-		l.conn.mu.Lock()
-		defer l.conn.unlock()
-		l.adopting = false
-		l.startReceiving()
-	})
-}
-
 // receive reads the oldest frame's reply.
 func (l *lane) receive() {
 	f := l.frames[0]
@@ -163,7 +140,7 @@ func (l *lane) help(job *transport.Job, limit time.Duration) {
 		l.receiving = true
 		var ready int
 		_ = l.unlocked(func() error {
-			ready = l.stream.Expect(min(limit, maxHelp))
+			ready = l.stream.Expect(min(limit, transport.MaxHelp))
 			return nil
 		})
 		if ready >= f.replySize() {

@@ -11,6 +11,7 @@ from ._backend import get_rdma_backend
 from ._errors import RDMATcpFallbackWarning, UnsupportedTypeError, checked, checked_text
 from ._future import Future, begin
 from ._memory import LocalMemory, locate
+from ._storage import backing_of, guard
 
 _CONNECT_TIMEOUT = 60
 _warned = False
@@ -33,7 +34,7 @@ class RDMABuffer:
     def __init__(self, data: LocalMemory, *, readonly: bool = False) -> None:
         global _warned
         core = _runtime.core or _runtime.start()
-        address, size, memory = locate(data, False)
+        address, size, memory, _ = locate(data, False)
         if not _warned and size and core.Backend() == "tcp":
             warnings.warn(
                 "no RDMA device is in use, so transfers to other hosts will go by TCP "
@@ -43,8 +44,9 @@ class RDMABuffer:
             )
             _warned = True
         immutable = isinstance(memory, memoryview) and memory.readonly
+        guarded = guard(memory)
         buffer_id, handle = checked_text(core, core.Expose(address, size, bool(readonly), immutable)).split()
-        _runtime.exposed[buffer_id] = memory
+        _runtime.exposed[buffer_id] = guarded
         self._set(bytes.fromhex(handle), size)
 
     def _set(self, handle: bytes, size: int) -> None:
@@ -75,15 +77,20 @@ class RDMABuffer:
 
     def read_into(self, dst: LocalMemory, *, timeout: float = 60) -> Future[None]:
         """Starts copying the buffer into the first `size()` bytes of `dst`."""
-        core = _runtime.core or _runtime.start()
-        address, size, memory = locate(dst, True)
-        return begin(core, core.Read, timeout, (id(self._handle), address, size), memory)
+        return self._transfer(True, dst, timeout)
 
     def write_from(self, src: LocalMemory, *, timeout: float = 60) -> Future[None]:
         """Starts copying `src` to the start of the buffer."""
+        return self._transfer(False, src, timeout)
+
+    def _transfer(self, read: bool, local: LocalMemory, timeout: float) -> Future[None]:
         core = _runtime.core or _runtime.start()
-        address, size, memory = locate(src, False)
-        return begin(core, core.Write, timeout, (id(self._handle), address, size), memory)
+        address, size, memory, _ = locate(local, read)
+        arguments = id(self._handle), address, size, backing_of(memory) if _runtime.registers else 0
+        future: Future[None] = begin(core, core.Read if read else core.Write, timeout, arguments, memory)
+        if future._ticket:
+            future._keep(guard(memory))
+        return future
 
     def drop(self, *, timeout: float = 60) -> Future[None]:
         """Revokes the buffer, for every holder. Once this resolves, no transfer touches its memory."""

@@ -112,6 +112,12 @@ class Future(Generic[T]):
     def __reduce__(self) -> str:
         raise TypeError("a Future belongs to its process, and cannot be pickled or copied")
 
+    def _keep(self, memory: object) -> None:
+        """Replaces what is held until the end."""
+        self._memory = memory
+        if not self._ticket:
+            self._memory = None
+
     def _wait(self, timeout: float | None) -> None:
         deadline = None if timeout is None else time.monotonic() + seconds(timeout, allow_zero=True)
         while ticket := self._ticket:
@@ -135,6 +141,7 @@ class Future(Generic[T]):
         self._memory = None
         if self._ticket:
             self._error, self._value, self._ticket = error, value, 0
+        self._memory = None  # again, in case of a _keep since
         pending.pop(ticket, None)
         if error is not None:
             core.Forget(ticket)

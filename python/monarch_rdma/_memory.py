@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 LocalMemory: TypeAlias = Any
 """A 1-D contiguous tensor, or such an object with the buffer protocol."""
 
-Location: TypeAlias = "tuple[int, int, torch.UntypedStorage | memoryview]"
-"""An address, a size in bytes, and the object that keeps them valid."""
+Location: TypeAlias = "tuple[int, int, torch.UntypedStorage | memoryview, int]"
+"""An address, a size in bytes, the object that keeps them valid, and where that object starts."""
 
 _tensor_types: set[type] = set()  # Tensor and Parameter, once one has been seen
 _plain_dtypes: set[object] = set()  # those seen that can be neither quantized nor conjugated
@@ -27,9 +27,9 @@ def locate(data: LocalMemory, writable: bool) -> Location:
             flat = data.ndim == 1 and data.is_contiguous()
             if flat and data.is_cpu and data.dtype in _plain_dtypes and not data.is_neg():
                 storage = data.untyped_storage()
-                address, size = data.data_ptr(), data.nbytes
-                if address and address + size <= storage.data_ptr() + storage.nbytes():
-                    return address, size, storage
+                address, size, base = data.data_ptr(), data.nbytes, storage.data_ptr()
+                if base and address + size <= base + storage.nbytes():
+                    return address, size, storage, base
         except RuntimeError:
             pass
         return _locate_tensor(data)
@@ -61,7 +61,7 @@ def _locate_tensor(tensor: torch.Tensor) -> Location:
     _tensor_types.update((torch.Tensor, torch.nn.Parameter))
     if not tensor.is_complex():
         _plain_dtypes.add(tensor.dtype)
-    return address, size, storage
+    return address, size, storage, base
 
 
 def _obstacle(tensor: torch.Tensor) -> str | None:
@@ -101,7 +101,8 @@ def _locate_buffer(data: LocalMemory, writable: bool) -> Location:
     except ValueError:
         view.release()  # the traceback would hold the export
         raise
-    return address_of(view), view.nbytes, view
+    address = address_of(view)
+    return address, view.nbytes, view, address
 
 
 def _not_flat(what: str, shape: object, strides: object, remedy: str) -> ValueError:

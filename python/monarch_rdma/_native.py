@@ -43,7 +43,9 @@ def load() -> Core:
                 ) from error
         if not _ready:
             _module.DescribeBytes(object.__basicsize__, bytes.__basicsize__ - 1)
-            apply(_module, chosen, {k: v for k, v in os.environ.items() if k.startswith("MONARCH_")})
+            apply(
+                _module, chosen, {k: v for k, v in os.environ.items() if k.startswith(("MONARCH_", "CUDA_"))}
+            )
             _ready = True
         return _module
 

@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 core: Core | None = None
 """The native module once its events are heard. Use it as `_runtime.core or _runtime.start()`."""
 
+registers = False
+"""Whether an RDMA device is in use, which needs to know allocations apart."""
+
 forks = 0
 """How many forks lie between the process that imported the package and this one."""
 
@@ -32,6 +35,7 @@ _listening: dict[int, object] = {}
 def start() -> Core:
     global core
     module, claim = _native.load(), object()
+    note_backend(module)
     if _listening.setdefault(forks, claim) is claim:
         import atexit
         import ctypes
@@ -48,6 +52,11 @@ def start() -> Core:
             return module
     core = module
     return module
+
+
+def note_backend(module: Core) -> None:
+    global registers
+    registers = module.Backend() == "ibverbs"
 
 
 def _listen(module: Core) -> None:

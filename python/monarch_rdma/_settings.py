@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from . import _native
+from . import _native, _runtime
 
 
 def configure(**settings: object) -> None:
@@ -40,8 +40,10 @@ def _change(settings: dict[str, str]) -> None:
 
             (nearest,) = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0)
             raise ValueError(f"unknown setting {name!r}; did you mean {nearest!r}?")
-        variables = (f"MONARCH_{name.upper()}" for name in settings)
+        variables = ("CUDA_VISIBLE_DEVICES", *(f"MONARCH_{name.upper()}" for name in settings))
         _native.apply(core, settings, {name: os.environ.get(name, "") for name in variables})
+        if _runtime.core:
+            _runtime.note_backend(core)
     _native.chosen.update(settings)
 
 
@@ -54,7 +56,7 @@ def _as_text(name: str, value: object) -> str:
     if value is None:
         return ""
     if isinstance(value, datetime.timedelta):
-        return f"{value.total_seconds()}s"
+        return str(value.total_seconds())
     if isinstance(value, (str, numbers.Real, *addresses)):
         return str(value)
     raise ValueError(f"{name} cannot be {value!r}: expected a string, a number or a boolean")

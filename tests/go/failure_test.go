@@ -3,6 +3,7 @@ package rdma_test
 import (
 	"bytes"
 	"context"
+	"errors"
 	"log/slog"
 	"net"
 	"os"
@@ -138,12 +139,20 @@ func TestOneTimeoutSpoilsNoOtherOperation(t *testing.T) {
 	})
 }
 
+// pastTheEndOfAFile returns memory that has an address and no pages.
+func pastTheEndOfAFile(t testing.TB, size int) []byte {
+	file, err := unix.MemfdCreate("empty", unix.MFD_CLOEXEC)
+	require.NoError(t, err)
+	mapped, err := unix.Mmap(file, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	require.NoError(t, errors.Join(err, unix.Close(file)))
+	t.Cleanup(func() { _ = unix.Munmap(mapped) })
+	return mapped
+}
+
 func TestBadLocalMemoryFailsAlone(t *testing.T) {
 	onEachRoute(t, func(r *rig) {
 		const size = 8192
-		hole, err := unix.Mmap(-1, 0, size, unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
-		require.NoError(r, err)
-		defer func() { _ = unix.Munmap(hole) }()
+		hole := pastTheEndOfAFile(r, size)
 		buffers := r.owner.exposeAll(Exposure{Size: size, Count: 3})
 		local := [][]byte{make([]byte, size), hole, make([]byte, size)}
 		reads, writes := r.NewAction(), r.NewAction()

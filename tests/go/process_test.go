@@ -20,6 +20,7 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"monarch_rdma/pkg/rdma"
 )
@@ -124,6 +125,11 @@ func (c *Child) Drop(b rdma.Buffer, _ *bool) error {
 func (c *Child) Set(setting [2]string, _ *bool) error {
 	s := c.manager.Settings()
 	return errors.Join(s.Set(setting[0], setting[1]), c.manager.Configure(s))
+}
+
+// LimitLockedMemory takes away root's exemption too.
+func (c *Child) LimitLockedMemory(size uint64, _ *bool) error {
+	return errors.Join(syscall.Setrlimit(unix.RLIMIT_MEMLOCK, &syscall.Rlimit{Cur: size, Max: size}), syscall.Setuid(65534))
 }
 
 // Hammer reads a buffer over and over, until that fails or a minute has passed.

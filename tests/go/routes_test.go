@@ -33,6 +33,7 @@ func settingsFor(route string) rdma.Settings {
 		Host:                   "127.0.0.1",
 		DisableMemoryTransport: route != "memory",
 		DisableIbverbs:         route != "ibverbs",
+		DisableTCPFallback:     route == "ibverbs", // so that no test passes by quietly falling back
 		Logger:                 slog.New(slog.DiscardHandler),
 	}
 }

@@ -5,6 +5,9 @@ import pytest
 import monarch_rdma
 from support import ROUTES, Peer, settings_for
 
+# These tests change the devices of the emulated guest, and run only there.
+collect_ignore = [] if os.environ.get("RDMA_TEST_GUEST") else ["test_verbs.py"]
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _loopback_only():

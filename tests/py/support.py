@@ -26,7 +26,12 @@ ROUTES = os.environ.get("RDMA_TEST_ROUTES", "memory,tcp").split(",")
 
 
 def settings_for(route):
-    return {"rdma_disable_memory_transport": route != "memory", "rdma_disable_ibverbs": route != "ibverbs"}
+    settings = {
+        "rdma_disable_memory_transport": route != "memory",
+        "rdma_disable_ibverbs": route != "ibverbs",
+    }
+    # So that no test passes by quietly falling back.
+    return settings | ({"rdma_allow_tcp_fallback": False} if route == "ibverbs" else {})
 
 
 def environment(route=None, **settings):

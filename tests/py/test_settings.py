@@ -12,7 +12,7 @@ from support import pattern, read, run_script
 def test_route_follows_the_settings_from_the_next_call(spawn):
     buffer = spawn("memory").expose(8)
     assert buffer.transport == "memory"
-    with configured(rdma_disable_memory_transport=True):
+    with configured(rdma_disable_memory_transport=True, rdma_disable_ibverbs=True):
         assert (buffer.transport, read(buffer)) == ("tcp", pattern(8))
         with (
             configured(rdma_allow_tcp_fallback=False),

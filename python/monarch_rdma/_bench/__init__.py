@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 
 from .. import configure, configured
-from . import footprint, transfers
+from . import footprint, perftest, transfers
 from .arrays import KIND
 from .ceilings import Ceilings
 from .owner import Owner
@@ -18,7 +18,7 @@ from .results import Result, Run, table
 
 ROUTES = ("memory", "tcp")
 ON_EACH_ROUTE = transfers.CASES | footprint.ON_EACH_ROUTE
-ONCE = footprint.ONCE
+ONCE = footprint.ONCE | {"ibverbs": perftest.bulk}
 
 
 def add_command(parser: argparse.ArgumentParser) -> None:
@@ -60,6 +60,6 @@ def _measure(run: Run, routes: tuple[str, ...], cases: list[str]) -> Iterator[Re
             print(f"{progress}: skipped, as {run.ceilings.refusal}", file=sys.stderr)
             continue
         print(progress, file=sys.stderr, flush=True)
-        with configured(rdma_disable_memory_transport=route == "tcp"):
+        with configured(rdma_disable_memory_transport=route == "tcp", rdma_disable_ibverbs=bool(route)):
             yield from ON_EACH_ROUTE[case](run, route) if route else ONCE[case](run)
         run.owner.call("clear")

@@ -41,6 +41,9 @@ class Commands:
         core, address = _native.load(), arrays.address(self._kept[0])
         return address, checked(core, core.CeilingServe(address, size))
 
+    def use_nic(self, name: str | None) -> None:
+        configure(rdma_ibverbs_target=name and f"nic:{name}")
+
     reset_peak = staticmethod(usage.reset_peak)
     peak = staticmethod(usage.peak)
     cpu_time = staticmethod(usage.cpu_time)

@@ -29,6 +29,7 @@ class Result:
     baseline: str | None = None
     baseline_value: float | None = None
     ratio: float | None = None
+    note: str = ""
 
     @property
     def met(self) -> bool:
@@ -102,7 +103,15 @@ def table(results: list[Result]) -> str:
         ratio, unit = ("", f" {r.unit}") if r.ratio is None else (f"{r.ratio:.2f}x", "x")
         target = f"{r.comparison} {r.target:g}{unit}"
         rows.append(
-            (r.case, r.route, f"{r.value:.3g} {r.unit}", beside, ratio, target, "ok" if r.met else "MISSED")
+            (
+                r.case,
+                r.route,
+                f"{r.value:.3g} {r.unit}",
+                beside,
+                ratio,
+                target,
+                ("ok " if r.met else "MISSED ") + r.note,
+            )
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

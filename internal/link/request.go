@@ -1,0 +1,136 @@
+package link
+
+import (
+	"context"
+	"errors"
+	"sync"
+
+	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/wire"
+)
+
+// A Method answers one request. It may block until ctx ends, which it does when
+// the holder hangs up.
+type Method func(ctx context.Context, body []byte) (wire.Status, []byte)
+
+// Answer serves requests, in any order, until the stream and all of them have
+// ended. With maxOpen of them unanswered it reads no more.
+func Answer(s *Stream, methods map[wire.Method]Method, maxOpen, maxBody int) {
+	var answering sync.WaitGroup
+	defer answering.Wait()
+	defer s.Shutdown()
+	ctx, hangUp := context.WithCancel(context.Background())
+	defer hangUp()
+	open := make(chan struct{}, maxOpen)
+	var writing sync.Mutex
+	for {
+		request, err := wire.ReadMessage(s)
+		if err != nil || len(request.Body) > maxBody {
+			return
+		}
+		open <- struct{}{}
+		answering.Add(1)
+		guard.Go(func() {
+			defer answering.Done()
+			defer func() { <-open }()
+			status, body := wire.BadRequest, []byte(nil)
+			if method := methods[wire.Method(request.Code)]; method != nil {
+				status, body = method(ctx, request.Body)
+			}
+			reply := wire.Message{Code: uint8(status), ID: request.ID, Body: body}
+			writing.Lock()
+			defer writing.Unlock()
+			if ctx.Err() == nil {
+				_, _ = s.Write(reply.Append(nil)) // a failure ends the reading too
+			}
+		})
+	}
+}
+
+// ErrHungUp is the error of a request whose stream ended before its reply.
+var ErrHungUp = errors.New("the owner hung up")
+
+// Caller is the holder's end of a stream that [Answer] serves.
+type Caller struct {
+	stream *Stream
+	outbox chan []byte
+	ended  chan struct{}
+
+	mu      sync.Mutex
+	lastID  uint64
+	waiting map[uint64]chan wire.Message
+}
+
+// NewCaller takes over a stream, and closes it when it ends.
+func NewCaller(s *Stream) *Caller {
+	c := &Caller{stream: s, outbox: make(chan []byte), ended: make(chan struct{}), waiting: map[uint64]chan wire.Message{}}
+	guard.Go(c.send)
+	guard.Go(func() {
+		defer close(c.ended)
+		defer s.Close()
+		c.receive()
+	})
+	return c
+}
+
+// Ended is closed when the stream has ended.
+func (c *Caller) Ended() <-chan struct{} { return c.ended }
+
+// Close ends the stream.
+func (c *Caller) Close() { c.stream.Shutdown() }
+
+// Call returns the body of the reply, and its status as an error.
+func (c *Caller) Call(ctx context.Context, method wire.Method, body []byte) ([]byte, error) {
+	replied := make(chan wire.Message, 1)
+	c.mu.Lock()
+	c.lastID++
+	request := wire.Message{Code: uint8(method), ID: c.lastID, Body: body}
+	c.waiting[request.ID] = replied
+	c.mu.Unlock()
+	defer c.take(request.ID)
+
+	for outbox, encoded := c.outbox, request.Append(nil); ; {
+		select {
+		case outbox <- encoded:
+			outbox = nil
+		case reply := <-replied:
+			return reply.Body, wire.Status(reply.Code).Err()
+		case <-c.ended:
+			return nil, ErrHungUp
+		case <-ctx.Done():
+			return nil, context.Cause(ctx)
+		}
+	}
+}
+
+func (c *Caller) take(id uint64) chan wire.Message {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	defer delete(c.waiting, id)
+	return c.waiting[id]
+}
+
+func (c *Caller) send() {
+	for {
+		select {
+		case encoded := <-c.outbox:
+			if _, err := c.stream.Write(encoded); err != nil {
+				c.stream.Shutdown()
+			}
+		case <-c.ended:
+			return
+		}
+	}
+}
+
+func (c *Caller) receive() {
+	for {
+		reply, err := wire.ReadMessage(c.stream)
+		if err != nil {
+			return
+		}
+		if replied := c.take(reply.ID); replied != nil {
+			replied <- reply
+		}
+	}
+}

@@ -1,0 +1,73 @@
+package rdma
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"strings"
+
+	"monarch_rdma/internal/wire"
+)
+
+// announce logs a route's first use. It is a warning if a better route failed
+// that both sides had, and that could have been expected to work.
+func (p *peer) announce(index int, c choice) {
+	if index == 0 {
+		p.manager.log(slog.LevelInfo, "using memory to reach %s: it is on this host", p.Owner)
+		return
+	}
+	level, expected := slog.LevelInfo, c.offers&c.allowed&(routeOrder[index]-1)
+	if !p.SameHost() {
+		expected &^= wire.Memory
+	}
+	if c.offers&wire.Verbs != 0 && routeOrder[index] == wire.TCP && !p.manager.settings.Load().DisableIbverbs {
+		if _, hasDevices := p.manager.verbs.Problems(); hasDevices {
+			expected |= wire.Verbs
+		}
+	}
+	if expected != 0 {
+		level = slog.LevelWarn
+	}
+	line := fmt.Sprintf("using %s to reach %s (%s)", routeOrder[index], p.Owner, p.reasons(c, index))
+	p.mu.Lock()
+	repeated := line == p.lastLine
+	p.lastLine = line
+	p.mu.Unlock()
+	if !repeated {
+		p.manager.log(level, "%s", line)
+	}
+}
+
+// reasons says why each of the first count routes was passed over.
+func (p *peer) reasons(c choice, count int) string {
+	p.mu.Lock()
+	refusals := p.refusals
+	p.mu.Unlock()
+	var reasons []string
+	for i, route := range routeOrder[:count] {
+		var why error
+		switch {
+		case c.allowed&route == 0 && route == wire.Verbs && !p.manager.settings.Load().DisableIbverbs:
+			problems, _ := p.manager.verbs.Problems()
+			why = errors.New("this process has no usable RDMA device: " + problems)
+		case c.allowed&route == 0:
+			why = errors.New("this process " + lacks[route])
+		case c.offers&route == 0:
+			why = errors.New("the owner " + lacks[route])
+		case refusals[i].err != nil:
+			why = refusals[i].err
+		case c.setbacks != nil:
+			why = c.setbacks[i]
+		}
+		if why != nil {
+			reasons = append(reasons, fmt.Sprintf("%s: %v", route, why))
+		}
+	}
+	return strings.Join(reasons, "; ")
+}
+
+var lacks = map[wire.Routes]string{
+	wire.Memory: "has it off (rdma_disable_memory_transport)",
+	wire.Verbs:  "has no RDMA device, or has it off (rdma_disable_ibverbs)",
+	wire.TCP:    "has it off (rdma_allow_tcp_fallback)",
+}

@@ -1,0 +1,25 @@
+package rdma
+
+import "monarch_rdma/internal/transport"
+
+// Backing stands for one allocation of local memory. Over ibverbs, transfers
+// [Within] it share one registration, where others register their memory each
+// time. It grants no remote access, and does not keep the memory alive.
+type Backing struct{ backing *transport.Backing }
+
+// NewBacking describes an allocation. It has to be released before, or as soon
+// as, the memory is freed or its pages are replaced.
+func NewBacking(allocation []byte) Backing { return Backing{transport.NewBacking(allocation)} }
+
+// Release ends the registrations, once the transfers using them have ended.
+func (b Backing) Release() {
+	if b.backing != nil {
+		b.backing.Release()
+	}
+}
+
+// An Option adjusts one operation.
+type Option struct{ backing *transport.Backing }
+
+// Within says which allocation an operation's local memory lies in.
+func Within(b Backing) Option { return Option(b) }

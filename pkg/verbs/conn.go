@@ -1,0 +1,226 @@
+package verbs
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/transport"
+	"monarch_rdma/internal/wire"
+	"monarch_rdma/pkg/verbs/internal/ibv"
+)
+
+// conn is a holder's rails to one owner.
+//
+// One bad request flushes its whole queue pair, and a lost write needs a new
+// epoch, which ends them all. So any failure breaks the conn, and what was on it
+// goes on over the next, where the owner says afresh what it still serves.
+type conn struct {
+	host    *Host
+	options *Options
+	peer    *link.Peer
+	epoch   uint64
+	caller  *link.Caller
+	adopter *transport.Adopter
+	born    time.Time
+	broken  atomic.Bool
+
+	// These are fixed by the dial.
+	rails    []*rail
+	degraded bool // a rail has been lost, and may be back later
+
+	mu       sync.Mutex // guards what follows, and the rails
+	queue    transport.Queue
+	plans    map[*transport.Job]*plan // for the jobs that have not ended
+	finished []*chain                 // for unlock to settle
+	freed    bool
+}
+
+func newConn(host *Host, options *Options, peer *link.Peer, stream *link.Stream) *conn {
+	c := &conn{
+		host: host, options: options, peer: peer, epoch: stream.Epoch, caller: link.NewCaller(stream),
+		born: time.Now(), plans: map[*transport.Job]*plan{},
+	}
+	c.adopter = transport.NewAdopter(func() {
+		c.mu.Lock()
+		defer c.unlock()
+		c.rails[0].startReaping()
+	})
+	return c
+}
+
+func (c *conn) unlock() {
+	var few [4]*chain
+	finished := append(few[:0], c.finished...)
+	clear(c.finished)
+	c.finished = c.finished[:0]
+	var stranded []*transport.Job
+	if c.freed {
+		stranded = c.queue.Drain()
+	}
+	c.mu.Unlock()
+	for _, ch := range finished {
+		ch.settle()
+	}
+	for _, job := range stranded {
+		job.Abort(transport.ErrAgain)
+	}
+}
+
+func (c *conn) Broken() bool {
+	if c.broken.Load() || c.epoch != c.peer.Epoch() || c.options != c.host.options() {
+		return true
+	}
+	return c.degraded && time.Since(c.born) > Retry
+}
+
+func (c *conn) Start(job *transport.Job) {
+	p := newPlan(job, c.rails)
+	c.mu.Lock()
+	defer c.unlock()
+	if p.fromCaches() {
+		c.enqueue(p)
+		return
+	}
+	// The job must not end, and its memory go, while that is being registered.
+	if !job.Hold() {
+		p.release()
+		return
+	}
+	var ctx context.Context
+	ctx, p.cancel = context.WithCancel(context.Background())
+	c.plans[job] = p
+	guard.Go(func() {
+		defer job.Settle(nil)
+		defer p.cancel()
+		if job.Cause() == nil {
+			p.prepare(ctx)
+		}
+		c.mu.Lock()
+		defer c.unlock()
+		c.enqueue(p)
+		c.rails[0].startReaping()
+	})
+}
+
+func (c *conn) enqueue(p *plan) {
+	c.plans[p.job] = p
+	if !p.job.OnEnd(func() {
+		c.mu.Lock()
+		delete(c.plans, p.job)
+		c.queue.Remove(p.job)
+		c.mu.Unlock()
+		p.release()
+	}) {
+		delete(c.plans, p.job)
+		p.release()
+		return
+	}
+	c.queue.Push(p.job)
+	c.pump()
+}
+
+func (c *conn) Help(job *transport.Job, limit time.Duration) {
+	c.mu.Lock()
+	defer c.unlock()
+	c.rails[0].help(job, limit)
+}
+
+// Cancel breaks the conn if the job has requests on a device, which can only be
+// taken back all together.
+func (c *conn) Cancel(job *transport.Job) {
+	c.mu.Lock()
+	defer c.unlock()
+	if p := c.plans[job]; p != nil && p.cancel != nil {
+		p.cancel()
+	}
+	for _, r := range c.rails {
+		if slices.ContainsFunc(r.chains, func(ch *chain) bool { return ch.job == job }) {
+			c.fail()
+		}
+	}
+}
+
+func (c *conn) Close() {
+	c.mu.Lock()
+	defer c.unlock()
+	c.fail()
+}
+
+// pump posts waiting work to the rails that have room.
+func (c *conn) pump() {
+	if c.epoch != c.peer.Epoch() {
+		c.fail()
+	}
+	for job := c.queue.Front(); job != nil && !c.broken.Load(); job = c.queue.Front() {
+		p, best := c.plans[job], -1
+		for j, r := range p.rails {
+			if r.hasRoom() && (best < 0 || r.load < p.rails[best].load) {
+				best = j
+			}
+		}
+		if best < 0 {
+			return
+		}
+		p.rails[best].post(p, best)
+	}
+}
+
+// fail flushes every rail. The last to be drained frees the conn.
+func (c *conn) fail() {
+	if c.broken.Swap(true) {
+		return
+	}
+	for _, r := range c.rails {
+		if len(r.chains) > 0 {
+			_ = r.qp.Flush() // if this fails, so will the wait, and destroying it has to do
+			r.flushed = time.Now()
+			r.startReaping()
+		}
+	}
+	c.freeIfDrained()
+}
+
+// maxRetries is how often a job may be the one that breaks a conn before the
+// next route has it.
+const maxRetries = 3
+
+// freeIfDrained destroys the queue pairs, and only then gives up their requests.
+func (c *conn) freeIfDrained() {
+	if !c.broken.Load() || c.freed || slices.ContainsFunc(c.rails, func(r *rail) bool { return r.reaping }) {
+		return
+	}
+	c.freed = true
+	for _, r := range c.rails {
+		r.free()
+		for _, ch := range r.chains {
+			if ch.job.Kind == wire.Write {
+				c.peer.Spoil(c.epoch)
+			}
+			ch.giveUp()
+		}
+		c.finished, r.chains = append(c.finished, r.chains...), nil
+	}
+	c.caller.Close()
+}
+
+// giveUp fails the pieces of a chain that did not complete.
+func (ch *chain) giveUp() {
+	if cause := ch.job.Cause(); cause != nil {
+		transport.FailAll(ch.pieces, cause)
+	}
+	if ch.err != nil && ch.job.Retries >= maxRetries {
+		err := unavailable("%d tries ended with: %w", ch.job.Retries+1, ch.err)
+		if ch.culprit == nil || errors.Is(ch.err, ibv.ErrNoAnswer) {
+			transport.FailAll(ch.pieces, err)
+		} else {
+			ch.culprit.Err = err
+		}
+	}
+	transport.FailAll(ch.pieces, transport.ErrAgain)
+}

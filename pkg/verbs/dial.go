@@ -1,0 +1,231 @@
+package verbs
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"monarch_rdma/internal/fault"
+	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/transport"
+	"monarch_rdma/internal/wire"
+	"monarch_rdma/pkg/verbs/internal/ibv"
+)
+
+const (
+	maxRails = 16
+	// probeTimeout is a little over a device's own patience.
+	probeTimeout = 2500 * time.Millisecond
+	// No new round of pairs is tried after searchTime.
+	searchTime = 3 * time.Second
+	// Retry is how long a path that has failed is passed over.
+	Retry = 5 * time.Minute
+)
+
+func unavailable(format string, args ...any) error {
+	return fault.Errorf(fault.Unavailable, format, args...)
+}
+
+// NewDialer returns the holder's side.
+func NewDialer(host *Host) transport.Dialer {
+	d := &dialer{host: host}
+	return func(ctx context.Context, peer *link.Peer) (transport.Conn, error) {
+		for {
+			c, err := d.dial(ctx, peer)
+			if err == nil {
+				return c, nil
+			}
+			if !errors.Is(err, link.ErrHungUp) {
+				return nil, err
+			}
+			if err := link.Pause(ctx, 20*time.Millisecond); err != nil {
+				return nil, err
+			}
+		}
+	}
+}
+
+type dialer struct {
+	host   *Host
+	failed sync.Map // suspect to the time of its last failure
+	most   sync.Map // *link.Peer to railCount
+}
+
+// railCount is the most rails that there have been to an owner under some options.
+type railCount struct {
+	options *Options
+	rails   int
+}
+
+type suspect struct {
+	owner         wire.Instance
+	local, remote uint8
+}
+
+func (d *dialer) dial(ctx context.Context, peer *link.Peer) (*conn, error) {
+	options := d.host.options()
+	local, down := d.host.usable(options)
+	if len(local) == 0 {
+		return nil, unavailable("this process has no NIC to use: %w", down)
+	}
+	stream, err := peer.Dial(ctx, wire.VerbsService, link.AnyPath)
+	if err != nil {
+		return nil, err
+	}
+	c := newConn(d.host, options, peer, stream)
+	setUp, cancel := context.WithTimeoutCause(ctx, options.InitTimeout,
+		unavailable("no queue pair after %v (rdma_qp_init_timeout)", options.InitTimeout))
+	defer cancel()
+	if err := d.connectRails(setUp, c, local); err != nil {
+		c.Close()
+		return nil, err
+	}
+	if most, ok := d.most.Load(peer); ok && most.(railCount).options == options && most.(railCount).rails > len(c.rails) {
+		c.degraded = true
+	} else {
+		d.most.Store(peer, railCount{options, len(c.rails)})
+	}
+	guard.Go(func() {
+		<-c.caller.Ended()
+		c.Close()
+	})
+	return c, nil
+}
+
+// connectRails tries the best pairs together, and others only if none of them works.
+func (d *dialer) connectRails(ctx context.Context, c *conn, local []wire.NIC) error {
+	body, err := c.call(ctx, wire.ListMethod, nil)
+	if err != nil {
+		return err
+	}
+	offer, err := wire.ParseOffer(body)
+	if err != nil {
+		return unavailable("%w", err)
+	}
+	limit := min(cmp.Or(c.options.MaxNICs, maxRails), cmp.Or(int(offer.MaxNICs), maxRails), maxRails)
+	key := func(p pair) suspect { return suspect{c.peer.Owner.Instance, p.local.Index, p.remote.Index} }
+	var fresh, suspects []pair
+	for _, p := range candidates(local, offer.NICs, c.options.Affinity) {
+		if when, ok := d.failed.Load(key(p)); ok && time.Since(when.(time.Time)) < Retry {
+			suspects = append(suspects, p)
+		} else {
+			fresh = append(fresh, p)
+		}
+	}
+	if len(fresh)+len(suspects) == 0 {
+		return unavailable("no NIC here can reach one of the owner's: see rdma_peer_device_affinity, and their link layers")
+	}
+
+	var problems []string
+	for start := time.Now(); len(c.rails) == 0 && len(fresh)+len(suspects) > 0 && time.Since(start) < searchTime; {
+		if len(fresh) == 0 {
+			fresh, suspects = suspects, nil
+		}
+		var picked []pair
+		picked, fresh = pick(fresh, limit)
+		rails, errs := make([]*rail, len(picked)), make([]error, len(picked))
+		var trying sync.WaitGroup
+		for i, p := range picked {
+			trying.Go(func() {
+				defer guard.Catch(&errs[i])
+				rails[i], errs[i] = c.connectRail(ctx, p)
+			})
+		}
+		trying.Wait()
+		c.rails = slices.DeleteFunc(rails, func(r *rail) bool { return r == nil })
+		if ctx.Err() != nil {
+			return context.Cause(ctx)
+		}
+		select {
+		case <-c.caller.Ended(): // the pairs are not to blame
+			return link.ErrHungUp
+		default:
+		}
+		for i, p := range picked {
+			if errs[i] != nil {
+				d.failed.Store(key(p), time.Now())
+				problems = append(problems, fmt.Sprintf("%v: %v", p, errs[i]))
+			}
+		}
+	}
+	if len(c.rails) == 0 {
+		return unavailable("%s", strings.Join(problems, ", "))
+	}
+	return nil
+}
+
+// call is a request to the owner. If that refuses, the error has its reason.
+func (c *conn) call(ctx context.Context, method wire.Method, body []byte) ([]byte, error) {
+	reply, err := c.caller.Call(ctx, method, body)
+	if err != nil && len(reply) > 0 {
+		err = fmt.Errorf("%w: %s", err, wire.Printable(string(reply)))
+	}
+	return reply, err
+}
+
+func (c *conn) connectRail(ctx context.Context, p pair) (*rail, error) {
+	n := c.host.nics[p.local.Index]
+	port, err := n.device.Port(n.Number, c.options.GIDIndex)
+	if err != nil {
+		return nil, err
+	}
+	r := &rail{conn: c, nic: n, grants: map[uint32]grant{}}
+	if r.qp, err = n.device.NewInitiator(port, queueDepth); err != nil {
+		return nil, err
+	}
+	if r.page, err = n.device.NewPage(2*ibv.PageSize, ibv.LocalWrite); err != nil {
+		destroy(r.qp)
+		return nil, err
+	}
+	body, err := c.call(ctx, wire.ConnectMethod, (&wire.Connection{NIC: p.remote.Index, Endpoint: r.qp.Endpoint}).Append(nil))
+	if err == nil {
+		r.remote, err = wire.ParseConnection(body)
+	}
+	if err == nil {
+		err = r.qp.Connect(r.remote.Endpoint)
+	}
+	if err == nil {
+		err = r.probe(ctx)
+	}
+	if err != nil {
+		r.free()
+		return nil, err
+	}
+	r.maxMessage = uint64(min(port.MaxMessage, r.remote.MaxMessage, maxMessage))
+	return r, nil
+}
+
+// probe writes a full packet of random bytes to the owner's page, and reads it back.
+func (r *rail) probe(ctx context.Context) error {
+	sent, received := r.page.Bytes[:ibv.PageSize], r.page.Bytes[ibv.PageSize:]
+	_, _ = rand.Read(sent) // never fails
+	write := r.touch(r.remote.PageAddress, r.remote.PageKey)
+	write.Size = ibv.PageSize
+	read := write
+	write.Write, read.Local = true, read.Local+ibv.PageSize
+	if err := r.qp.Post([]ibv.Request{write, read}, 0); err != nil {
+		return err
+	}
+	for start := time.Now(); time.Since(start) < probeTimeout && ctx.Err() == nil; {
+		switch done, err := r.qp.Await(nil, 0, 20*time.Millisecond); {
+		case err != nil:
+			return err
+		case len(done) == 0:
+		case done[0].Err != nil:
+			return done[0].Err
+		case !bytes.Equal(sent, received):
+			return errors.New("a test transfer came back changed")
+		default:
+			return nil
+		}
+	}
+	return ibv.ErrNoAnswer
+}

@@ -1,0 +1,192 @@
+// Package verbs is the route over RDMA devices: InfiniBand or RoCE, with
+// reliable-connected queue pairs. Payload moves by RDMA READ and WRITE, with no
+// copy and no work by the owner's CPU.
+//
+// A holder has one stream to each owner, over which it connects a queue pair for
+// each rail, a pair of NICs, and asks for the keys of buffers. The owner's queue
+// pairs last as long as that stream, which is how a new epoch fences them.
+//
+// Programs use this package through package rdma.
+package verbs
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+
+	"monarch_rdma/internal/wire"
+	"monarch_rdma/pkg/verbs/internal/ibv"
+	"monarch_rdma/pkg/verbs/internal/topology"
+)
+
+const (
+	sysfs   = topology.Sysfs("/sys")
+	maxNICs = 255
+)
+
+// Host is this process's devices, which it opens on first use.
+type Host struct {
+	options func() *Options
+
+	opening  sync.Once
+	devices  []*ibv.Device
+	nics     []*nic
+	here     topology.Place
+	problems []string // with devices that are of no use
+	closing  sync.Once
+
+	available atomic.Bool
+}
+
+// nic is one port of a device.
+type nic struct {
+	topology.Port
+	name   string
+	device *ibv.Device
+	// registering keeps two transfers from registering the same memory at once.
+	registering [16]sync.Mutex
+}
+
+// NewHost opens nothing yet. options returns the same pointer until they change.
+func NewHost(options func() *Options) *Host { return &Host{options: options} }
+
+// Available reports whether any device had a working port when first asked.
+func (h *Host) Available() bool {
+	h.opening.Do(h.open)
+	return h.available.Load()
+}
+
+func (h *Host) open() {
+	var err error
+	if h.devices, err = ibv.OpenAll(); err != nil {
+		h.problems = strings.Split(err.Error(), "\n")
+	}
+	h.here = topology.Here()
+	for _, device := range h.devices {
+		for number := 1; number <= device.Ports && len(h.nics) < maxNICs; number++ {
+			n := &nic{Port: topology.Port{Device: device.Name, Number: number}, name: device.Name, device: device}
+			if number > 1 {
+				n.name = fmt.Sprintf("%s:%d", device.Name, number)
+			}
+			h.nics = append(h.nics, n)
+			if err := n.try(); err != nil {
+				h.problems = append(h.problems, fmt.Sprintf("%s: %v", n.name, err))
+			} else {
+				h.available.Store(true)
+			}
+		}
+	}
+}
+
+// try makes a queue pair, which some devices that are listed cannot.
+func (n *nic) try() error {
+	port, err := n.device.Port(n.Number, -1)
+	if err != nil {
+		return err
+	}
+	qp, err := n.device.NewTarget(port)
+	if err != nil {
+		return err
+	}
+	return qp.Close()
+}
+
+// Problems says what was wrong with each device that is of no use, or why there
+// are none; and whether there are any to be wrong.
+func (h *Host) Problems() (problems string, hasDevices bool) {
+	h.Available()
+	return strings.Join(h.problems, "; "), len(h.nics) > 0
+}
+
+// Describe returns a line for each port and each problem.
+func (h *Host) Describe() (lines []string) {
+	h.Available()
+	for _, n := range h.nics {
+		line := fmt.Sprintf("%s: %v", n.name, n.device)
+		if port, err := n.device.Port(n.Number, h.options().GIDIndex); err == nil {
+			layer := map[bool]string{false: "InfiniBand", true: "RoCE"}[port.Ethernet]
+			line += fmt.Sprintf("; port %d active, %s, %g Gb/s, MTU %d, max_msg_sz %d, LID %d, GID[%d] %v",
+				n.Number, layer, sysfs.Rate(n.Port), 128<<port.MTU, port.MaxMessage, port.LID, port.GIDIndex, port.GID)
+		}
+		lines = append(lines, line)
+	}
+	return append(lines, h.problems...)
+}
+
+// Check reports a target that this host, if it has devices at all, does not have.
+func (h *Host) Check(o *Options) error {
+	if o.Target.kind == "" || !h.Available() {
+		return nil
+	}
+	_, _, err := h.aim(o)
+	return err
+}
+
+// aim returns the place that NICs should be near, and which of them may be used.
+func (h *Host) aim(o *Options) (place topology.Place, allowed func(*nic) bool, err error) {
+	place, allowed = h.here, func(*nic) bool { return true }
+	switch t := o.Target; t.kind {
+	case "cpu":
+		place = topology.Node(t.number)
+	case "gpu":
+		place, err = sysfs.GPU(t.number, o.VisibleGPUs)
+	case "nic":
+		allowed = func(n *nic) bool { return n.name == t.name || n.Device == t.name }
+		if !slices.ContainsFunc(h.nics, allowed) {
+			var names []string
+			for _, n := range h.nics {
+				names = append(names, n.name)
+			}
+			err = fmt.Errorf("this host has no NIC %q, only %s", t.name, strings.Join(names, ", "))
+		}
+	}
+	if err != nil {
+		err = fmt.Errorf("rdma_ibverbs_target: %w", err)
+	}
+	return place, allowed, err
+}
+
+// usable returns the NICs that the options allow and that are up now, ranked.
+// If it leaves one out for being down, it says so in the error.
+func (h *Host) usable(o *Options) (usable []wire.NIC, down error) {
+	place, allowed, err := h.aim(o)
+	if err != nil {
+		return nil, err
+	}
+	var ports []topology.Port
+	var problems []string
+	for index, n := range h.nics {
+		if !allowed(n) {
+			continue
+		}
+		port, err := n.device.Port(n.Number, o.GIDIndex)
+		if err != nil {
+			problems = append(problems, fmt.Sprintf("%s: %v", n.name, err))
+			continue
+		}
+		usable, ports = append(usable, wire.NIC{Index: uint8(index), Ethernet: port.Ethernet, Name: n.name}), append(ports, n.Port)
+	}
+	for i, tier := range sysfs.Rank(ports, place) {
+		usable[i].Tier = uint8(tier)
+	}
+	if len(problems) > 0 {
+		down = errors.New(strings.Join(problems, ", "))
+	}
+	return usable, down
+}
+
+// Close lets go of the devices, each of which closes with its last user.
+func (h *Host) Close() {
+	h.opening.Do(func() {})
+	h.closing.Do(func() {
+		for _, device := range h.devices {
+			device.Close()
+		}
+	})
+}
+
+// Registrations counts the memory regions that this process has registered.
+func Registrations() int64 { return ibv.Registrations.Load() }

@@ -1,0 +1,209 @@
+package ibv
+
+/*
+#include <stdlib.h>
+#include "shim.h"
+*/
+import "C"
+
+import (
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"monarch_rdma/internal/fd"
+	"monarch_rdma/internal/wire"
+)
+
+// QueuePair is a reliable-connected queue pair with a completion queue of its
+// own. One goroutine may post while another waits.
+type QueuePair struct {
+	// Depth is how many requests may be outstanding.
+	Depth int
+	// Endpoint is what the other end needs to connect.
+	Endpoint wire.Endpoint
+
+	device      *Device
+	port        Port
+	channel     *C.struct_ibv_comp_channel
+	cq          *C.struct_ibv_cq
+	qp          *C.struct_ibv_qp
+	slots       *C.struct_slot
+	completions *[64]C.struct_ibv_wc
+}
+
+// NewInitiator returns a queue pair that posts, and grants its peer nothing.
+func (d *Device) NewInitiator(port Port, depth int) (*QueuePair, error) {
+	return d.newQueuePair(port, min(depth, int(d.attr.max_qp_wr), int(d.attr.max_cqe)), true)
+}
+
+// NewTarget returns a queue pair that only answers its peer's reads and writes.
+func (d *Device) NewTarget(port Port) (*QueuePair, error) { return d.newQueuePair(port, 1, false) }
+
+func (d *Device) newQueuePair(port Port, depth int, posts bool) (*QueuePair, error) {
+	if err := d.retain(); err != nil {
+		return nil, err
+	}
+	q := &QueuePair{Depth: depth, device: d, port: port}
+	if err := q.create(posts); err != nil {
+		_ = q.Close()
+		return nil, err
+	}
+	q.Endpoint = wire.Endpoint{
+		Number: uint32(q.qp.qp_num), Sequence: rand.Uint32N(1 << 24), LID: port.LID, GID: port.GID.As16(),
+		MTU: port.MTU, ReadDepth: d.readDepth(), MaxMessage: port.MaxMessage,
+	}
+	return q, nil
+}
+
+func (q *QueuePair) create(posts bool) error {
+	context, access := q.device.context, RemoteRead|RemoteWrite
+	if posts {
+		access = 0
+		if _, err := fd.Open(q.createChannel); err != nil {
+			return err
+		}
+		q.slots = (*C.struct_slot)(C.calloc(C.size_t(q.Depth), C.sizeof_struct_slot))
+		if q.completions = new([64]C.struct_ibv_wc); q.slots == nil {
+			return unix.ENOMEM
+		}
+	}
+	// After an error every request completes, signalled or not.
+	cq, errno := C.call_ibv_create_cq(context, C.int(q.Depth), nil, q.channel, rand.N(max(context.num_comp_vectors, 1)))
+	if q.cq = cq; cq == nil {
+		return lacking("ibv_create_cq", errno)
+	}
+	qp, errno := C.call_ibv_create_qp(q.device.pd, &C.struct_ibv_qp_init_attr{
+		send_cq: cq, recv_cq: cq, qp_type: C.IBV_QPT_RC,
+		cap: C.struct_ibv_qp_cap{max_send_wr: C.uint32_t(q.Depth), max_recv_wr: 1, max_send_sge: 1, max_recv_sge: 1},
+	})
+	if q.qp = qp; qp == nil {
+		return lacking("ibv_create_qp", errno)
+	}
+	return q.modify(&C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_INIT, port_num: C.uint8_t(q.port.Number), qp_access_flags: C.uint(access)},
+		C.IBV_QP_PKEY_INDEX|C.IBV_QP_PORT|C.IBV_QP_ACCESS_FLAGS)
+}
+
+func (q *QueuePair) createChannel() (int, error) {
+	channel, errno := C.call_ibv_create_comp_channel(q.device.context)
+	if q.channel = channel; channel == nil {
+		return -1, lacking("ibv_create_comp_channel", errno)
+	}
+	_ = unix.SetNonblock(int(channel.fd), true)
+	return int(channel.fd), nil
+}
+
+func (q *QueuePair) modify(attr *C.struct_ibv_qp_attr, mask C.int) error {
+	return failure("ibv_modify_qp", C.call_ibv_modify_qp(q.qp, attr, C.IBV_QP_STATE|mask))
+}
+
+// A request fails after seven tries of 4.096 µs × 2^16, about two seconds. A
+// count of 7 would mean for ever on Soft-RoCE.
+const (
+	ackTimeout = 16
+	retries    = 6
+)
+
+// Connect joins the queue pair to its peer, at the smaller MTU and read depth.
+func (q *QueuePair) Connect(peer wire.Endpoint) error {
+	depth := C.uint8_t(min(q.Endpoint.ReadDepth, peer.ReadDepth))
+	attr := C.struct_ibv_qp_attr{
+		qp_state: C.IBV_QPS_RTR, path_mtu: C.int(min(q.port.MTU, peer.MTU)),
+		dest_qp_num: C.uint32_t(peer.Number), rq_psn: C.uint32_t(peer.Sequence), max_dest_rd_atomic: depth, min_rnr_timer: 12,
+		ah_attr: C.struct_ibv_ah_attr{dlid: C.uint16_t(peer.LID), port_num: C.uint8_t(q.port.Number)},
+	}
+	// Within one InfiniBand subnet a LID is enough.
+	if q.port.Ethernet || peer.LID == 0 || [8]byte(peer.GID[:]) != [8]byte(q.Endpoint.GID[:]) {
+		attr.ah_attr.is_global = 1
+		route := &attr.ah_attr.grh
+		*(*[16]byte)(unsafe.Pointer(&route.dgid)) = peer.GID
+		route.sgid_index, route.hop_limit = C.uint8_t(q.port.GIDIndex), 255
+	}
+	err := q.modify(&attr, C.IBV_QP_AV|C.IBV_QP_PATH_MTU|C.IBV_QP_DEST_QPN|C.IBV_QP_RQ_PSN|C.IBV_QP_MAX_DEST_RD_ATOMIC|C.IBV_QP_MIN_RNR_TIMER)
+	if err != nil {
+		return err
+	}
+	return q.modify(&C.struct_ibv_qp_attr{
+		qp_state: C.IBV_QPS_RTS, sq_psn: C.uint32_t(q.Endpoint.Sequence), max_rd_atomic: depth,
+		timeout: ackTimeout, retry_cnt: retries, rnr_retry: retries,
+	}, C.IBV_QP_SQ_PSN|C.IBV_QP_MAX_QP_RD_ATOMIC|C.IBV_QP_TIMEOUT|C.IBV_QP_RETRY_CNT|C.IBV_QP_RNR_RETRY)
+}
+
+// Request is one RDMA READ or WRITE. It has the layout of the shim's.
+type Request struct {
+	Local, Remote       uint64
+	Size                uint32
+	LocalKey, RemoteKey uint32
+	Write               bool
+	_                   [3]byte
+}
+
+var _ = [1]int{}[unsafe.Sizeof(Request{})-C.sizeof_struct_request]
+
+// Post posts a chain of up to Depth in one call, with ids from first on. Only the last
+// completes visibly, unless one fails.
+func (q *QueuePair) Post(requests []Request, first uint64) error {
+	return failure("ibv_post_send",
+		C.post_chain(q.qp, q.slots, (*C.struct_request)(unsafe.Pointer(&requests[0])), C.int(len(requests)), C.uint64_t(first)))
+}
+
+// Completion is the end of a request and of all before it.
+type Completion struct {
+	ID  uint64
+	Err error
+}
+
+// The failures that say nothing about the request itself.
+var (
+	ErrFlushed  = errors.New("flushed after another request's error")
+	ErrNoAnswer = errors.New("the other device does not answer")
+)
+
+// Await polls for spin and then sleeps, for limit in all, and appends what has completed.
+func (q *QueuePair) Await(done []Completion, spin, limit time.Duration) ([]Completion, error) {
+	count := C.await_completions(q.cq, q.channel, &q.completions[0], C.int(len(q.completions)), C.int64_t(spin), C.int64_t(limit))
+	if count < 0 {
+		return done, errors.New("the completion queue has failed")
+	}
+	for i := range count {
+		wc := &q.completions[i]
+		c := Completion{ID: uint64(wc.wr_id)}
+		switch wc.status {
+		case C.IBV_WC_SUCCESS:
+		case C.IBV_WC_WR_FLUSH_ERR:
+			c.Err = ErrFlushed
+		case C.IBV_WC_RETRY_EXC_ERR:
+			c.Err = ErrNoAnswer
+		default:
+			c.Err = fmt.Errorf("%s (vendor code %#x)", C.GoString(C.call_ibv_wc_status_str(wc.status)), wc.vendor_err)
+		}
+		done = append(done, c)
+	}
+	return done, nil
+}
+
+// Flush makes every outstanding request complete, with ErrFlushed if need be.
+func (q *QueuePair) Flush() error { return q.modify(&C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_ERR}, 0) }
+
+// Close destroys the queue pair. Once it succeeds, the device touches no memory
+// on its behalf. After a failure it can be called again.
+func (q *QueuePair) Close() error {
+	if q.qp != nil {
+		if err := failure("ibv_destroy_qp", C.call_ibv_destroy_qp(q.qp)); !gone(err) {
+			return err
+		}
+	}
+	if q.cq != nil {
+		C.call_ibv_destroy_cq(q.cq)
+	}
+	if q.channel != nil {
+		fd.CloseWith(func() { C.call_ibv_destroy_comp_channel(q.channel) }, int(q.channel.fd))
+	}
+	C.free(unsafe.Pointer(q.slots))
+	q.device.Close()
+	return nil
+}

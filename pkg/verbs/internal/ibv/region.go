@@ -1,0 +1,98 @@
+package ibv
+
+// #include "shim.h"
+import "C"
+
+import (
+	"errors"
+	"sync/atomic"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// Access is what a region allows besides being read by its own device.
+type Access uint
+
+// The access bits. Relaxed gives up order between writes, which no transfer needs.
+const (
+	LocalWrite  Access = C.IBV_ACCESS_LOCAL_WRITE
+	RemoteWrite Access = C.IBV_ACCESS_REMOTE_WRITE | LocalWrite
+	RemoteRead  Access = C.IBV_ACCESS_REMOTE_READ
+	Relaxed     Access = C.IBV_ACCESS_RELAXED_ORDERING
+)
+
+// Region is registered memory.
+type Region struct {
+	LocalKey, RemoteKey uint32
+
+	device *Device
+	mr     *C.struct_ibv_mr
+}
+
+// Registrations counts the regions that this process has registered.
+var Registrations atomic.Int64
+
+// Register pins memory, which requests then address from iova on. The two have
+// to agree within a page.
+func (d *Device) Register(address uintptr, size, iova uint64, access Access) (*Region, error) {
+	if err := d.retain(); err != nil {
+		return nil, err
+	}
+	mr, errno := C.register_memory(d.pd, C.uintptr_t(address), C.size_t(size), C.uint64_t(iova), C.uint(access))
+	if mr == nil {
+		d.Close()
+		return nil, lacking("ibv_reg_mr", errno)
+	}
+	Registrations.Add(1)
+	return &Region{uint32(mr.lkey), uint32(mr.rkey), d, mr}, nil
+}
+
+// Close revokes the keys. Once it succeeds the device no longer touches the memory.
+func (r *Region) Close() error {
+	if r.mr == nil {
+		return nil
+	}
+	if err := failure("ibv_dereg_mr", C.call_ibv_dereg_mr(r.mr)); !gone(err) {
+		return err
+	}
+	r.mr = nil
+	r.device.Close()
+	return nil
+}
+
+// gone reports whether a destroying call left nothing behind. EIO comes from a
+// device that has been removed, whose objects the kernel has destroyed.
+func gone(err error) bool { return err == nil || errors.Is(err, unix.EIO) }
+
+// PageSize is the size of a Page, and the largest MTU.
+const PageSize = 4096
+
+// Page is registered memory of the library's own.
+type Page struct {
+	*Region
+	Bytes   []byte
+	Address uint64
+}
+
+// NewPage maps and registers size bytes.
+func (d *Device) NewPage(size int, access Access) (*Page, error) {
+	bytes, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	if err != nil {
+		return nil, err
+	}
+	address := uintptr(unsafe.Pointer(&bytes[0]))
+	region, err := d.Register(address, uint64(size), uint64(address), access)
+	if err != nil {
+		_ = unix.Munmap(bytes)
+		return nil, err
+	}
+	return &Page{region, bytes, uint64(address)}, nil
+}
+
+// Close frees the page.
+func (p *Page) Close() {
+	if p.Region.Close() == nil {
+		_ = unix.Munmap(p.Bytes)
+	}
+}

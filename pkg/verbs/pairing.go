@@ -1,0 +1,48 @@
+package verbs
+
+import (
+	"cmp"
+	"math/rand/v2"
+	"slices"
+
+	"monarch_rdma/internal/wire"
+)
+
+// pair is a NIC here and one at the owner.
+type pair struct{ local, remote wire.NIC }
+
+func (p pair) tier() int { return int(p.local.Tier) + int(p.remote.Tier) }
+
+func (p pair) String() string { return p.local.Name + " to " + wire.Printable(p.remote.Name) }
+
+// candidates returns the pairs that may work, best first. Of those equally near,
+// NICs of one name come first, since a cluster wires those to the same switch;
+// and then chance decides, which spreads holders over an owner's NICs.
+func candidates(local, remote []wire.NIC, affinity Affinity) (pairs []pair) {
+	for _, l := range local {
+		for _, r := range remote {
+			if l.Ethernet == r.Ethernet && affinity.allows(l.Name, r.Name) {
+				pairs = append(pairs, pair{l, r})
+			}
+		}
+	}
+	rand.Shuffle(len(pairs), func(i, j int) { pairs[i], pairs[j] = pairs[j], pairs[i] })
+	crossed := func(p pair) int {
+		return max(cmp.Compare(p.local.Name, p.remote.Name), cmp.Compare(p.remote.Name, p.local.Name))
+	}
+	slices.SortStableFunc(pairs, func(a, b pair) int { return cmp.Or(a.tier()-b.tier(), crossed(a)-crossed(b)) })
+	return pairs
+}
+
+// pick takes up to limit of the nearest candidates, with no NIC twice.
+func pick(candidates []pair, limit int) (picked, rest []pair) {
+	for _, p := range candidates {
+		shares := func(other pair) bool { return other.local == p.local || other.remote == p.remote }
+		if len(picked) < limit && p.tier() == candidates[0].tier() && !slices.ContainsFunc(picked, shares) {
+			picked = append(picked, p)
+		} else {
+			rest = append(rest, p)
+		}
+	}
+	return picked, rest
+}
