@@ -8,6 +8,10 @@ linters:
       # An errno straight from a system call is never wrapped.
       - linters: [errorlint]
         path: internal/(sock|ceiling)/
+      # cgo's own expansion of a call.
+      - linters: [gocritic]
+        path: pkg/verbs/internal/ibv/
+        text: dupSubExpr
       # The Child's methods are exported only for net/rpc.
       - linters: [revive]
         path: _test\.go

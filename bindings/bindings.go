@@ -26,6 +26,8 @@ func init() {
 	// A call from Python needs a P, and threads in long copies keep theirs for
 	// milliseconds. With some to spare it never waits for one.
 	runtime.GOMAXPROCS(min(2*transport.Cores+8, 64))
+	// The first timer opens descriptors, and Go aborts if by then there are none left.
+	time.AfterFunc(time.Hour, func() {}).Stop()
 	slog.SetDefault(slog.New(logForwarder{}))
 }
 

@@ -2,6 +2,7 @@ package link
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"net"
 	"net/netip"
@@ -33,6 +34,7 @@ type attempt struct {
 	hello   wire.Hello
 	address string
 	likely  bool
+	encrypt bool
 
 	stream *Stream // set once connected, and closed if err is set
 	err    error
@@ -87,6 +89,13 @@ func (a *attempt) connect(ctx context.Context) (s *sock.Socket, err error) {
 }
 
 func (a *attempt) greet() error {
+	if a.encrypt && !a.stream.Unix {
+		if err := a.stream.encrypt(tls.Client, pinned(a.owner.Instance), nil); notOurTLS(err) {
+			return errOtherProcess
+		} else if err != nil {
+			return err
+		}
+	}
 	if _, err := a.stream.Write(a.hello.Append(nil)); err != nil {
 		return err
 	}
@@ -98,6 +107,8 @@ func (a *attempt) greet() error {
 		return err
 	case welcome.Verdict == wire.OtherVersion || welcome.Version != wire.Version:
 		return fault.Errorf(fault.Unavailable, "the owner speaks protocol version %d and this process %d: upgrade the older", welcome.Version, wire.Version)
+	case welcome.Verdict == wire.NeedsTLS:
+		return fault.Errorf(fault.Unavailable, "the owner takes only encrypted connections, though this handle does not say so")
 	case welcome.Verdict != wire.Accepted:
 		return fault.Errorf(fault.Unavailable, "the owner does not offer it")
 	}

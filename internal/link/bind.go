@@ -23,6 +23,7 @@ import (
 type Binding struct {
 	Host                string // an address, an interface, a subnet or a name
 	FirstPort, LastPort uint16
+	Encrypt             bool   // refuse plaintext over TCP
 	Advertise           string // host or host:port, in place of the addresses bound
 }
 

@@ -83,7 +83,7 @@ func (p *Peer) attempts(service wire.Service, paths Paths) (attempts []*attempt)
 	}
 	add := func(address string, likely bool) {
 		if !slices.ContainsFunc(attempts, func(a *attempt) bool { return a.address == address }) {
-			attempts = append(attempts, &attempt{owner: p.Owner, hello: hello, address: address, likely: likely && len(attempts) == 0})
+			attempts = append(attempts, &attempt{owner: p.Owner, encrypt: p.Encrypts, hello: hello, address: address, likely: likely && len(attempts) == 0})
 		}
 	}
 	p.mu.Lock()

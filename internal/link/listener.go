@@ -1,8 +1,11 @@
 package link
 
 import (
-	"crypto/rand"
+	"bytes"
+	"container/list"
+	"crypto/tls"
 	"errors"
+	"io"
 	"net"
 	"os"
 	"sync"
@@ -14,8 +17,13 @@ import (
 	"monarch_rdma/internal/wire"
 )
 
-// helloTimeout is how long a connection may take to say what it wants.
-const helloTimeout = 5 * time.Second
+const (
+	// helloTimeout is how long a connection may take to say what it wants.
+	helloTimeout = 5 * time.Second
+	// Past maxStrangers that have not, the oldest is shown out. A real holder
+	// that this catches calls again.
+	maxStrangers = 256
+)
 
 // A Service serves the streams of one kind.
 type Service struct {
@@ -30,24 +38,26 @@ type Service struct {
 type Listener struct {
 	owner    *wire.Owner
 	alias    wire.Alias
+	identity *tls.Config
 	services map[wire.Service]Service
 	doors    []*sock.Socket
 	running  sync.WaitGroup
 
-	mu     sync.Mutex
-	open   map[*sock.Socket]struct{} // nil once closed
-	fenced map[wire.HolderID]map[*Stream]chan struct{}
+	mu        sync.Mutex
+	open      map[*sock.Socket]struct{} // nil once closed
+	strangers list.List                 // of *Stream, oldest first
+	fenced    map[wire.HolderID]map[*Stream]chan struct{}
 }
 
 // Listen opens a listener under a new identity, and starts serving.
 func Listen(b Binding, services map[wire.Service]Service) (*Listener, error) {
 	l := &Listener{
-		owner:    &wire.Owner{Site: here(), PID: uint32(os.Getpid()), Host: hostname()},
+		owner:    &wire.Owner{Site: here(), PID: uint32(os.Getpid()), Host: hostname(), Encrypts: b.Encrypt},
 		services: services,
 		open:     map[*sock.Socket]struct{}{},
 		fenced:   map[wire.HolderID]map[*Stream]chan struct{}{},
 	}
-	_, _ = rand.Read(l.owner.Instance[:]) // never fails
+	l.owner.Instance, l.identity = newIdentity()
 	l.alias = l.owner.Instance.Alias()
 	local, _, err := sock.Listen(unixAddress(l.owner.Instance))
 	if err != nil {
@@ -125,9 +135,8 @@ func (l *Listener) untrack(s *sock.Socket) {
 }
 
 func (l *Listener) serve(s *Stream) {
-	impatience := time.AfterFunc(helloTimeout, s.Shutdown)
-	hello, err := wire.ReadHello(s)
-	if !impatience.Stop() || err != nil {
+	hello, err := l.awaitHello(s)
+	if err != nil {
 		return
 	}
 	s.Epoch = hello.Epoch
@@ -136,6 +145,8 @@ func (l *Listener) serve(s *Stream) {
 	switch {
 	case hello.Target != l.alias:
 		welcome.Verdict, welcome.Instance = wire.OtherProcess, wire.Instance{}
+	case l.owner.Encrypts && !s.Unix && s.secure == nil:
+		welcome.Verdict = wire.NeedsTLS
 	case hello.Oldest > wire.Version || hello.Newest < wire.Version:
 		welcome.Verdict = wire.OtherVersion
 	case !known:
@@ -149,6 +160,33 @@ func (l *Listener) serve(s *Stream) {
 	if _, err := s.Write(welcome.Append(nil)); err == nil && welcome.Verdict == wire.Accepted {
 		service.Serve(s)
 	}
+}
+
+func (l *Listener) awaitHello(s *Stream) (wire.Hello, error) {
+	defer time.AfterFunc(helloTimeout, s.Shutdown).Stop()
+	l.mu.Lock()
+	place := l.strangers.PushBack(s)
+	if l.strangers.Len() > maxStrangers {
+		l.strangers.Remove(l.strangers.Front()).(*Stream).Shutdown()
+	}
+	l.mu.Unlock()
+	defer func() {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		l.strangers.Remove(place)
+	}()
+
+	first := make([]byte, 1)
+	if _, err := io.ReadFull(s, first); err != nil {
+		return wire.Hello{}, err
+	}
+	if first[0] == tlsHandshake && !s.Unix {
+		if err := s.encrypt(tls.Server, l.identity, first); err != nil {
+			return wire.Hello{}, err
+		}
+		first = nil
+	}
+	return wire.ReadHello(io.MultiReader(bytes.NewReader(first), s))
 }
 
 // enrol makes a stream subject to its holder's later epochs, until leave.

@@ -13,6 +13,8 @@ import (
 // Peer is one holder's standing with one owner.
 type Peer struct {
 	Owner *wire.Owner
+	// Encrypts is set if either side wants TLS. Then nothing crosses a network without it.
+	Encrypts bool
 
 	site wire.Site // the holder's
 	id   wire.HolderID
@@ -31,8 +33,8 @@ type Peer struct {
 }
 
 // NewPeer connects nothing yet.
-func NewPeer(owner *wire.Owner) *Peer {
-	p := &Peer{Owner: owner, site: here()}
+func NewPeer(owner *wire.Owner, encrypt bool) *Peer {
+	p := &Peer{Owner: owner, Encrypts: encrypt || owner.Encrypts, site: here()}
 	_, _ = rand.Read(p.id[:]) // never fails
 	return p
 }

@@ -37,11 +37,11 @@ const goldenRangeHex = "0700000002000000 a0a1a2a3a4a5a6a7a8a9aaabacadaeaf 001000
 
 var (
 	goldenRange  = Range{ID: NewBufferID(7, 2), Key: counting(0xa0), Offset: 4096, Size: 1 << 32}
-	goldenHandle = unhex(`4d524448 01 03 00 05 ` + goldenRangeHex + `5300
-		101112131415161718191a1b1c1d1e1f 0807060504030201 0100000000000000 67120000
+	goldenHandle = unhex(`4d524448 01 03 00 05 ` + goldenRangeHex + `5400
+		101112131415161718191a1b1c1d1e1f 0807060504030201 0100000000000000 67120000 00
 		07 747261696e6572  0e 3132372e302e302e313a37303030
 		02  0b 3132372e302e302e323a31  0a 5b3a3a315d3a37303030
-		dd80fd9e`)
+		419149f3`)
 	goldenHello   = unhex("4d52443f 01 01 03 00 202122232425262728292a2b2c2d2e2f 303132333435363738393a3b3c3d3e3f 0900000000000000")
 	goldenWelcome = unhex("4d524421 01 00 0000 101112131415161718191a1b1c1d1e1f")
 	goldenHeader  = unhex("02 000000 01000000 0900000000000000 0500000000000000")
@@ -121,7 +121,7 @@ func TestVerbsMessagesMatchGolden(t *testing.T) {
 func TestNumbersOnTheWireKeepTheirMeaning(t *testing.T) {
 	assert.Equal(t, []Status{0, 1, 2, 3, 4, 5, 6, 7}, []Status{OK, Unknown, OutOfBounds, ReadOnly, BadMemory, RouteOff, BadRequest, Unregistered})
 	assert.Equal(t, []Method{1, 2, 3, 4}, []Method{DropMethod, ListMethod, ConnectMethod, ResolveMethod})
-	assert.Equal(t, []Verdict{0, 1, 2, 3}, []Verdict{Accepted, OtherProcess, OtherVersion, NoService})
+	assert.Equal(t, []Verdict{0, 1, 2, 3, 4}, []Verdict{Accepted, OtherProcess, OtherVersion, NoService, NeedsTLS})
 	assert.Equal(t, []Service{1, 2, 3, 4}, []Service{ControlService, MemoryService, TCPService, VerbsService})
 	assert.Equal(t, []Routes{1, 2, 4}, []Routes{Memory, Verbs, TCP})
 	assert.Equal(t, []Access{1, 2, 4}, []Access{Writable, Droppable, View})

@@ -62,6 +62,7 @@ const (
 	OtherProcess         // the hello was meant for someone else
 	OtherVersion         // no protocol version in common
 	NoService            // the owner does not offer the service here
+	NeedsTLS             // the owner takes no plaintext
 )
 
 // Welcome answers a hello.

@@ -7,8 +7,8 @@ import (
 	"sync/atomic"
 )
 
-// Instance is the random identity of one owner, never shared with a process
-// that later has the same pid or port.
+// Instance is the identity of one owner, never shared with a process that later
+// has the same pid or port. It is the hash of the owner's public key.
 type Instance [16]byte
 
 // Alias names an owner in public: to whoever answers a port, and in the name
@@ -37,6 +37,7 @@ type Owner struct {
 	Instance  Instance
 	Site      Site
 	PID       uint32
+	Encrypts  bool // it takes nothing over TCP but TLS
 	Host      string
 	Local     string   // host:port for holders at the same Site
 	Addresses []string // host:port for everyone else
@@ -51,7 +52,7 @@ func (o *Owner) append(b []byte) []byte {
 	b = append(b, o.Instance[:]...)
 	b = le.AppendUint64(b, o.Site.Host)
 	b = le.AppendUint64(b, o.Site.Network)
-	b = le.AppendUint32(b, o.PID)
+	b = append(le.AppendUint32(b, o.PID), flag(o.Encrypts))
 	b = appendText(appendText(b, o.Host), o.Local)
 	b = append(b, byte(len(o.Addresses)))
 	for _, address := range o.Addresses {
@@ -62,12 +63,14 @@ func (o *Owner) append(b []byte) []byte {
 
 func parseOwner(b []byte) (*Owner, bool) {
 	r := reader{rest: b}
-	o := &Owner{Instance: Instance(r.bytes(16)), Site: Site{r.u64(), r.u64()}, PID: r.u32(), Host: r.text(), Local: r.text()}
+	o := &Owner{Instance: Instance(r.bytes(16)), Site: Site{r.u64(), r.u64()}, PID: r.u32()}
+	flags := r.u8()
+	o.Encrypts, o.Host, o.Local = flags == 1, r.text(), r.text()
 	count := int(r.u8())
 	for range min(count, MaxAddresses) {
 		o.Addresses = append(o.Addresses, r.text())
 	}
-	return o, count <= MaxAddresses && !r.short && len(r.rest) == 0
+	return o, flags <= 1 && count <= MaxAddresses && !r.short && len(r.rest) == 0
 }
 
 // owners remembers recent owners, so that parsing a handle allocates nothing.

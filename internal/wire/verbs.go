@@ -27,11 +27,7 @@ type Offer struct {
 func (o *Offer) Append(b []byte) []byte {
 	b = append(b, o.MaxNICs, byte(len(o.NICs)))
 	for _, nic := range o.NICs {
-		layer := byte(0)
-		if nic.Ethernet {
-			layer = 1
-		}
-		b = appendText(append(b, nic.Index, nic.Tier, layer), nic.Name)
+		b = appendText(append(b, nic.Index, nic.Tier, flag(nic.Ethernet)), nic.Name)
 	}
 	return b
 }

@@ -50,3 +50,10 @@ func Printable(text string) string {
 	quoted := strconv.QuoteToASCII(text[:min(len(text), 500)])
 	return quoted[1 : len(quoted)-1]
 }
+
+func flag(set bool) byte {
+	if set {
+		return 1
+	}
+	return 0
+}

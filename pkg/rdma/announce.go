@@ -20,7 +20,7 @@ func (p *peer) announce(index int, c choice) {
 	if !p.SameHost() {
 		expected &^= wire.Memory
 	}
-	if c.offers&wire.Verbs != 0 && routeOrder[index] == wire.TCP && !p.manager.settings.Load().DisableIbverbs {
+	if c.offers&wire.Verbs != 0 && routeOrder[index] == wire.TCP && !p.Encrypts && !p.manager.settings.Load().DisableIbverbs {
 		if _, hasDevices := p.manager.verbs.Problems(); hasDevices {
 			expected |= wire.Verbs
 		}
@@ -47,6 +47,8 @@ func (p *peer) reasons(c choice, count int) string {
 	for i, route := range routeOrder[:count] {
 		var why error
 		switch {
+		case route == wire.Verbs && p.Encrypts:
+			why = errors.New("it cannot encrypt (rdma_encrypt)")
 		case c.allowed&route == 0 && route == wire.Verbs && !p.manager.settings.Load().DisableIbverbs:
 			problems, _ := p.manager.verbs.Problems()
 			why = errors.New("this process has no usable RDMA device: " + problems)

@@ -28,8 +28,9 @@ type Manager struct {
 	peers        sync.Map // wire.Instance to *peer
 	closed       atomic.Bool
 
-	mu     sync.Mutex // serialises Configure, opening the server, and Close
-	server atomic.Pointer[server]
+	mu        sync.Mutex // serialises Configure, opening the server, and Close
+	server    atomic.Pointer[server]
+	committed bool // to encrypting or not, by a listener or a peer
 
 	runningMu sync.Mutex
 	running   map[*Transfer]struct{} // those that outlived their call
@@ -69,6 +70,9 @@ func (m *Manager) Configure(s Settings) error {
 					name, server.listener.Owner().Local)
 			}
 		}
+	}
+	if m.committed && s.Encrypt != old.Encrypt {
+		return invalid("rdma_encrypt can no longer take effect: set it before the first buffer and the first transfer")
 	}
 	options, _ := s.verbsOptions() // checked above
 	if current := m.verbsOptions.Load(); current == nil || *current != options {
@@ -154,6 +158,9 @@ func (m *Manager) untrack(t *Transfer) {
 func (m *Manager) peer(owner *wire.Owner) *peer {
 	p, ok := m.peers.Load(owner.Instance)
 	if !ok {
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		m.committed = true
 		p, _ = m.peers.LoadOrStore(owner.Instance, newPeer(m, owner))
 	}
 	return p.(*peer)

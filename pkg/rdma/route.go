@@ -2,6 +2,7 @@ package rdma
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"sync"
 	"time"
@@ -23,7 +24,7 @@ func (m *Manager) routes() (routes wire.Routes) {
 	if !s.DisableMemoryTransport {
 		routes |= wire.Memory
 	}
-	if !s.DisableIbverbs && m.verbs.Available() {
+	if !s.DisableIbverbs && !s.Encrypt && m.verbs.Available() {
 		routes |= wire.Verbs
 	}
 	if !s.DisableTCPFallback {
@@ -49,15 +50,19 @@ type peer struct {
 type refusal struct {
 	err     error
 	when    time.Time
-	lasts   time.Duration // for ibverbs; long enough that trying again costs under 1%
+	lasts   time.Duration // long enough that trying again costs under 1%
 	options *verbs.Options
 }
 
 // refused reports whether a route is ruled out. The kernel does not change its
-// mind about memory, but a fabric can be mended. The caller holds p.mu.
+// mind about memory, but a fabric can be mended and a shortage can pass. The
+// caller holds p.mu.
 func (p *peer) refused(index int) bool {
 	r := &p.refusals[index]
-	return r.err != nil && (routeOrder[index] != wire.Verbs || time.Since(r.when) < r.lasts && r.options == p.manager.verbsOptions.Load())
+	if r.err == nil || routeOrder[index] != wire.Verbs && !errors.Is(r.err, transport.ErrForNow) {
+		return r.err != nil
+	}
+	return time.Since(r.when) < r.lasts && r.options == p.manager.verbsOptions.Load()
 }
 
 // pardon lifts the refusal of ibverbs for operations with no other route, if it
@@ -75,7 +80,7 @@ func (p *peer) pardon(began time.Time) bool {
 }
 
 func newPeer(m *Manager, owner *wire.Owner) *peer {
-	return &peer{Peer: link.NewPeer(owner), manager: m}
+	return &peer{Peer: link.NewPeer(owner, m.settings.Load().Encrypt), manager: m}
 }
 
 // choice is the state of choosing a route for some operations.

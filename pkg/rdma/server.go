@@ -68,6 +68,7 @@ func (m *Manager) serve() (*server, error) {
 		m.log(slog.LevelWarn, "this process cannot offer the memory route: %v", memoryErr)
 	}
 	m.log(slog.LevelInfo, "%s is listening at %v", s.listener.Owner(), s.listener.Owner().Addresses)
+	m.committed = true
 	m.server.Store(s)
 	return s, nil
 }

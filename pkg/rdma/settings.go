@@ -35,6 +35,9 @@ type Settings struct {
 	Port          string // rdma_port: a number, or a range such as "7000-7099"
 	AdvertiseHost string // rdma_advertise_host
 
+	// Encrypt is rdma_encrypt. It is fixed by the first buffer or transfer.
+	Encrypt bool
+
 	// Logger hears of each route chosen: as a warning where a better one should
 	// have worked, otherwise as information. Nil means [slog.Default].
 	Logger *slog.Logger
@@ -76,13 +79,7 @@ var setters = map[string]func(s *Settings, text string) error{
 		}
 		return nil
 	},
-	"rdma_encrypt": func(_ *Settings, text string) error {
-		encrypt, err := parseBool(text, false)
-		if encrypt {
-			return invalid("this release cannot encrypt")
-		}
-		return err
-	},
+	"rdma_encrypt": boolean(func(s *Settings) *bool { return &s.Encrypt }),
 
 	// Monarch's internals, which have nothing to govern here.
 	"rdma_qps_per_cq":             ignored,
@@ -143,7 +140,9 @@ func (s *Settings) check() error {
 }
 
 func (s *Settings) binding() (link.Binding, error) {
-	return link.ParseBinding(s.Host, s.Port, s.AdvertiseHost)
+	b, err := link.ParseBinding(s.Host, s.Port, s.AdvertiseHost)
+	b.Encrypt = s.Encrypt
+	return b, err
 }
 
 func (s *Settings) verbsOptions() (o verbs.Options, err error) {

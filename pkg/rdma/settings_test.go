@@ -57,3 +57,17 @@ func TestBadSettingIsNamedAndChangesNothing(t *testing.T) {
 		}
 	}
 }
+
+func FuzzSetting(f *testing.F) {
+	for i, text := range []string{"on", "7000-7099", "groups:a,b|c", "gpu:1", "1min 30s", "[::1]:80", "1e309"} {
+		f.Add(uint(i), text)
+	}
+	f.Fuzz(func(t *testing.T, which uint, text string) {
+		var s Settings
+		if err := s.Set(SettingNames()[which%uint(len(setters))], text); err != nil {
+			require.ErrorIs(t, err, ErrInvalid)
+			require.Zero(t, s)
+		}
+		require.NoError(t, s.check())
+	})
+}

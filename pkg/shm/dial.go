@@ -32,7 +32,7 @@ func NewDialer() transport.Dialer {
 			case fault.KindOf(err) != fault.Failed || fd.Exhausted(err) || ctx.Err() != nil:
 				return nil, err
 			case tries == 6:
-				return nil, unavailable("its handshake failed: %v", err)
+				return nil, unavailable("its handshake fails %w, as when the owner is out of descriptors: %v", transport.ErrForNow, err)
 			}
 			_ = link.Pause(ctx, time.Duration(tries*tries)*10*time.Millisecond)
 		}

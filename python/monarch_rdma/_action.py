@@ -91,7 +91,8 @@ class RDMAAction:
 
     def _rebuild(self, core: Core) -> None:
         """Adds every operation anew, at the address that its memory has now."""
-        action, operations = core.NewAction(), []
+        action = core.NewAction()
+        operations: list[Any] = []
         try:
             for index, (read, handle, memory, base, offset, size) in enumerate(_rows(self._operations)):
                 if type(memory) is not memoryview:
@@ -139,7 +140,4 @@ class _Storages:
         self.worth_guarding = [s for s in by_id.values() if len(by_id) <= _FEW or s.nbytes() >= _LARGE]
 
     def moved(self) -> bool:
-        for storage, base, end in self._places:
-            if storage.data_ptr() != base or storage.nbytes() < end:
-                return True
-        return False
+        return any(storage.data_ptr() != base or storage.nbytes() < end for storage, base, end in self._places)

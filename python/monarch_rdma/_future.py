@@ -164,9 +164,7 @@ class Future(Generic[T]):
     def _orphan(self) -> None:
         """Ends this copy of a future in a forked child."""
         if self._ticket:
-            self._error = RDMAError(
-                "this operation was started before a fork, and only the parent sees its end"
-            )
+            self._error = RDMAError("this operation was started before a fork, and only the parent sees its end")
             self._ticket, self._memory, self._callbacks = 0, None, None
 
 

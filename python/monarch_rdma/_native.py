@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import sys
 from _thread import RLock
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, cast
 
 from ._errors import checked
@@ -36,16 +37,13 @@ def load() -> Core:
     with _lock:
         if _module is None:
             try:
-                _module = _import()
+                module = _import()
+                _module = _module or module  # a finalizer may have got here first
             except (ImportError, OSError) as error:
-                raise ImportError(
-                    f"monarch_rdma cannot load its native module: {error}", name=_NAME
-                ) from error
+                raise ImportError(f"monarch_rdma cannot load its native module: {error}", name=_NAME) from error
         if not _ready:
             _module.DescribeBytes(object.__basicsize__, bytes.__basicsize__ - 1)
-            apply(
-                _module, chosen, {k: v for k, v in os.environ.items() if k.startswith(("MONARCH_", "CUDA_"))}
-            )
+            apply(_module, chosen, {k: v for k, v in os.environ.items() if k.startswith(("MONARCH_", "CUDA_"))})
             _ready = True
         return _module
 
@@ -65,6 +63,13 @@ def apply(core: Core, settings: dict[str, str], environment: dict[str, str]) -> 
 
 def _import() -> Core:
     global _loads, _path
+    # Whatever the package imports late is imported here, where no fork can find it half done.
+    for name in ("atexit", "ctypes", "json", "logging", "numbers", "threading"):
+        __import__(name)
+    # Go aborts if it cannot open the few descriptors that it starts with.
+    with ExitStack() as trial:
+        for _ in range(4):
+            trial.callback(os.close, os.open("/", os.O_PATH))
     if not _path:
         from importlib import util
 
@@ -72,14 +77,11 @@ def _import() -> Core:
         if spec is None or spec.origin is None:
             raise ModuleNotFoundError(f"No module named {_NAME!r}", name=_NAME)
         _path = spec.origin
-    _loads += 1  # first, since a fork can come at any moment
+    _loads += 1
     if _loads == 1 and _NAME not in sys.modules:
         return _import_file(_path)
-
-    import shutil
-
     with open(_path, "rb") as original, open(_scratch_file(), "wb") as copy:
-        shutil.copyfileobj(original, copy)
+        copy.write(original.read())
         copy.flush()
         # The loader knows a library by its path, and a descriptor's number may repeat.
         return _import_file(f"/proc/self/{'./' * _loads}fd/{copy.fileno()}")
@@ -113,4 +115,4 @@ def _forget() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget)
+    os.register_at_fork(before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_forget)

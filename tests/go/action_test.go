@@ -68,7 +68,7 @@ func TestFailuresAreListedAndSpoilNothingElse(t *testing.T) {
 		batch, ok := errors.AsType[*rdma.TransferError](action.Run(r.ctx))
 		require.True(r, ok)
 		require.Len(r, batch.Failures, 2)
-		assert.Equal(r, rdma.Failure{Index: 1, Operation: "read", Owner: buffers[1].Owner(), Transport: r.route, Err: batch.Failures[0].Err}, batch.Failures[0])
+		assert.Equal(r, rdma.Failure{Index: 1, Operation: "read", Owner: buffers[1].Owner(), Transport: r.transport(), Err: batch.Failures[0].Err}, batch.Failures[0])
 		assert.ErrorIs(r, batch.Failures[0], rdma.ErrDropped)
 		assert.Equal(r, 4, batch.Failures[1].Index)
 		assert.ErrorIs(r, batch.Failures[1], rdma.ErrUnreachable)

@@ -68,9 +68,10 @@ func (g guarded) intact() bool           { return bytes.HasPrefix(g, guard) && b
 
 // Child is what the other process does on request.
 type Child struct {
-	manager  *rdma.Manager
-	memory   sync.Map // id to guarded
-	released sync.Map // id to true
+	manager    *rdma.Manager
+	memory     sync.Map // id to guarded
+	released   sync.Map // id to true
+	quarantine quarantine
 }
 
 type Exposure struct {
@@ -130,6 +131,27 @@ func (c *Child) Set(setting [2]string, _ *bool) error {
 // LimitLockedMemory takes away root's exemption too.
 func (c *Child) LimitLockedMemory(size uint64, _ *bool) error {
 	return errors.Join(syscall.Setrlimit(unix.RLIMIT_MEMLOCK, &syscall.Rlimit{Cur: size, Max: size}), syscall.Setuid(65534))
+}
+
+// Exec replaces the process, which keeps its pid.
+func (c *Child) Exec(bool, *bool) error {
+	return syscall.Exec("/bin/sleep", []string{"sleep", "60"}, nil)
+}
+
+// ReadAll reads the buffers at once, and returns their checksums.
+func (c *Child) ReadAll(buffers []rdma.Buffer, sums *[]uint32) error {
+	action, local := c.manager.NewAction(), make([][]byte, len(buffers))
+	for i, b := range buffers {
+		local[i] = make([]byte, b.Size())
+		if err := action.Read(local[i], b); err != nil {
+			return err
+		}
+	}
+	err := action.Run(context.Background())
+	for _, data := range local {
+		*sums = append(*sums, crc32.ChecksumIEEE(data))
+	}
+	return err
 }
 
 // Hammer reads a buffer over and over, until that fails or a minute has passed.

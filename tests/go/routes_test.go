@@ -25,7 +25,7 @@ func routes() []string {
 	if named := os.Getenv("RDMA_TEST_ROUTES"); named != "" {
 		return strings.Split(named, ",")
 	}
-	return []string{"memory", "tcp"}
+	return []string{"memory", "tcp", "tls"}
 }
 
 func settingsFor(route string) rdma.Settings {
@@ -34,6 +34,7 @@ func settingsFor(route string) rdma.Settings {
 		DisableMemoryTransport: route != "memory",
 		DisableIbverbs:         route != "ibverbs",
 		DisableTCPFallback:     route == "ibverbs", // so that no test passes by quietly falling back
+		Encrypt:                route == "tls",
 		Logger:                 slog.New(slog.DiscardHandler),
 	}
 }
@@ -74,8 +75,10 @@ func (r *rig) requireRoute(b rdma.Buffer) {
 	r.Helper()
 	taken, err := r.Transport(r.ctx, b)
 	require.NoError(r, err)
-	require.Equal(r, r.route, taken)
+	require.Equal(r, r.transport(), taken)
 }
+
+func (r *rig) transport() string { return strings.Replace(r.route, "tls", "tcp", 1) }
 
 // oneSided reports whether transfers go on while the owner is frozen.
 func (r *rig) oneSided() bool { return r.route == "memory" || r.route == "ibverbs" }
@@ -107,8 +110,7 @@ func forge(t testing.TB, b rdma.Buffer, change func(handle []byte)) rdma.Buffer 
 }
 
 const (
-	accessAt   = 5
-	keyAt      = 16
-	offsetAt   = 32
-	instanceAt = 50
+	accessAt = 5
+	keyAt    = 16
+	offsetAt = 32
 )

@@ -139,6 +139,29 @@ func TestVerbsFallsBackWhileThePortsAreDownAndThenReturns(t *testing.T) {
 	}, patience, 100*time.Millisecond)
 }
 
+func TestVerbsWithNoFallbackResumesWhenTheLinkComesBack(t *testing.T) {
+	r, _ := verbsRig(t)
+	r.set("rdma_allow_tcp_fallback", "false")
+	const size = 32 * mib
+	b, want := r.owner.expose(size, 1), pattern(size, 2)
+	r.requireReads(b, pattern(size, 1))
+	transfer, err := r.StartWrite(b, want, patience)
+	require.NoError(t, err)
+	shell(t, "ip link set veth1 down; sleep 3; ip link set veth1 up")
+	require.NoError(t, transfer.Wait(r.ctx))
+	assert.True(t, r.owner.holds(b, want))
+}
+
+func TestVerbsIsAvoidedWhenEitherSideEncrypts(t *testing.T) {
+	plain, _ := verbsRig(t, "MONARCH_RDMA_ENCRYPT=1")
+	plain.route = "tcp"
+	plain.requireRoute(plain.owner.expose(8, 1))
+	encrypting, _ := verbsRig(t)
+	encrypting.set("rdma_encrypt", "1")
+	encrypting.route = "tcp"
+	encrypting.requireRoute(encrypting.owner.expose(8, 1))
+}
+
 func TestVerbsPathThatSwallowsPacketsFailsItsProbe(t *testing.T) {
 	r, log := verbsRig(t, "MONARCH_RDMA_IBVERBS_TARGET=nic:rxe1")
 	r.set("rdma_ibverbs_target", "nic:rxe0")

@@ -3,6 +3,7 @@ import os
 import pytest
 
 import monarch_rdma
+from hosts import Host
 from support import ROUTES, Peer, settings_for
 
 # These tests change the devices of the emulated guest, and run only there.
@@ -58,3 +59,16 @@ def pytest_runtest_makereport():
     if report.skipped and os.environ.get("RDMA_TEST_NO_SKIPS"):
         report.outcome = "failed"
     return report
+
+
+@pytest.fixture
+def new_host():
+    hosts = []
+
+    def make():
+        hosts.append(Host())
+        return hosts[-1]
+
+    yield make
+    for host in hosts:
+        host.close()

@@ -37,9 +37,7 @@ def settings_for(route):
 def environment(route=None, **settings):
     """For a child process. A setting of None is left at its default."""
     settings = {"rdma_host": "127.0.0.1"} | (settings_for(route) if route else {}) | settings
-    variables = {
-        f"MONARCH_{name.upper()}": str(value) for name, value in settings.items() if value is not None
-    }
+    variables = {f"MONARCH_{name.upper()}": str(value) for name, value in settings.items() if value is not None}
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("MONARCH_")}
     return inherited | variables | {"PYTHONPATH": os.pathsep.join([str(HERE), *sys.path[1:]])}
 
@@ -60,7 +58,7 @@ def eventually(condition):
 
 
 PRELUDE = """
-import asyncio, gc, mmap, os, pickle, signal, sys, threading, time, warnings, weakref, zlib
+import gc, mmap, os, pickle, signal, sys, threading, time, warnings, weakref, zlib
 import monarch_rdma
 from monarch_rdma import *
 from support import *
@@ -72,9 +70,7 @@ warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
 def run_script(source, route=None, *, prelude=PRELUDE, **settings):
     """Runs a program to its end, which has to be a good one."""
     command = [sys.executable, "-c", prelude + textwrap.dedent(source)]
-    done = subprocess.run(
-        command, env=environment(route, **settings), capture_output=True, text=True, timeout=PATIENCE
-    )
+    done = subprocess.run(command, env=environment(route, **settings), capture_output=True, text=True, timeout=PATIENCE)
     assert done.returncode == 0, done.stderr
     return done
 
@@ -86,13 +82,11 @@ class Peer:
         ours, theirs = socket.socketpair()
         with theirs:
             command = [*wrapper, sys.executable, "-c", f"import support; support.obey({theirs.fileno()})"]
-            self.process = subprocess.Popen(
-                command, env=environment(route, **settings), pass_fds=[theirs.fileno()]
-            )
+            self.process = subprocess.Popen(command, env=environment(route, **settings), pass_fds=[theirs.fileno()])
         self._pipe = Connection(ours.detach())
         self.pid = self.process.pid
 
-    def start(self, source, **variables):
+    def start(self, source, /, **variables):
         self._pipe.send((textwrap.dedent(source), variables))
 
     def finish(self):
@@ -102,7 +96,7 @@ class Peer:
             raise error from RuntimeError(f"in the peer:\n{trace}")
         return value
 
-    def __call__(self, source, **variables):
+    def __call__(self, source, /, **variables):
         """Runs statements there, and returns the value of the last if it is an expression."""
         self.start(source, **variables)
         return self.finish()
@@ -139,11 +133,7 @@ def obey(descriptor):
         try:
             scope.update(variables)
             body = ast.parse(source).body
-            last = (
-                body.pop().value
-                if isinstance(body[-1], ast.Expr)
-                else ast.Constant(None, lineno=1, col_offset=0)
-            )
+            last = body.pop().value if isinstance(body[-1], ast.Expr) else ast.Constant(None, lineno=1, col_offset=0)
             exec(compile(ast.Module(body, []), "<peer>", "exec"), scope)
             pipe.send((eval(compile(ast.Expression(last), "<peer>", "eval"), scope), None, ""))
         except Exception as error:
@@ -180,9 +170,4 @@ def forbid_process_vm():
     program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     libc, no_new_privileges, set_filter, all_threads = ctypes.CDLL(None), 38, 1, 1
     assert libc.prctl(no_new_privileges, 1, 0, 0, 0) == 0
-    assert (
-        libc.syscall(
-            seccomp, set_filter, all_threads, struct.pack("HP", len(steps), ctypes.addressof(program))
-        )
-        == 0
-    )
+    assert libc.syscall(seccomp, set_filter, all_threads, struct.pack("HP", len(steps), ctypes.addressof(program))) == 0

@@ -77,9 +77,7 @@ def test_one_exception_lists_every_failure_and_the_rest_run(route, owner, spawn)
     good, dropped, doomed = owner.expose(8), owner.expose(8), spawn(route)
     dropped.drop().get()
     local = bytearray(8)
-    action = (
-        RDMAAction().write_remote(dropped, b"x").read_remote(local, good).read_remote(bytearray(8), dropped)
-    )
+    action = RDMAAction().write_remote(dropped, b"x").read_remote(local, good).read_remote(bytearray(8), dropped)
     with pytest.raises(BufferDroppedError) as caught:
         action.submit().get()
     assert local == pattern(8)

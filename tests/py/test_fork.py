@@ -11,11 +11,7 @@ def test_child_and_grandchildren_use_inherited_handles(route, owner):
 
     def descend(depth):
         works = read(buffer) == pattern(MIB) and buffer.transport == route
-        return (
-            works
-            and (depth == 0 or in_fork(lambda: descend(depth - 1)))
-            and read(buffer[:8]) == pattern(MIB)[:8]
-        )
+        return works and (depth == 0 or in_fork(lambda: descend(depth - 1))) and read(buffer[:8]) == pattern(MIB)[:8]
 
     assert descend(3)
 

@@ -28,9 +28,7 @@ def test_pip_install_in_a_fresh_environment_needs_nothing_else(tmp_path):
     assert "torch is not installed" in done.stdout
 
 
-@pytest.mark.parametrize(
-    ("hidden", "named"), [("go", "Go 1.26"), ("cc", "a C compiler"), ("headers", "Python.h")]
-)
+@pytest.mark.parametrize(("hidden", "named"), [("go", "Go 1.26"), ("cc", "a C compiler"), ("headers", "Python.h")])
 def test_build_names_what_is_missing(tmp_path, hidden, named):
     for tool in {"go", "cc"} - {hidden}:
         (tmp_path / tool).symlink_to(shutil.which(tool))

@@ -8,6 +8,8 @@ import monarch_rdma
 from monarch_rdma import RDMABuffer, RDMAUnavailableError, configure, configured, get_rdma_backend
 from support import pattern, read, run_script
 
+pytestmark = pytest.mark.host_only
+
 
 def test_route_follows_the_settings_from_the_next_call(spawn):
     buffer = spawn("memory").expose(8)

@@ -1,5 +1,7 @@
 import gc
+import pickle
 import weakref
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 
@@ -131,3 +133,65 @@ def test_dataloader_workers_read_inherited_handles(owner):
         batches.append(batch)
         assert read(buffer) == pattern(6400)
     assert as_bytes(torch.cat(batches).view(-1)) == pattern(6400)
+
+
+MOVES = {
+    "Tensor.resize_": lambda t: t.resize_(10**6),
+    "out=": lambda t: torch.zeros(10**6, dtype=t.dtype, out=t),
+    "storage.resize_": lambda t: t.untyped_storage().resize_(0),
+    "share_memory_": lambda t: t.share_memory_(),
+    "a queue": lambda t: ForkingPickler.dumps(t),
+}
+
+
+@pytest.mark.filterwarnings("ignore:An output with one or more")
+@pytest.mark.parametrize("move", MOVES)
+def test_exposed_tensor_cannot_be_moved_until_its_last_buffer_is_dropped(route, move):
+    tensor = torch.arange(1000)
+    first, second = RDMABuffer(tensor), RDMABuffer(tensor[10:])
+    first.drop().get()
+    with pytest.raises(RuntimeError, match=r"monarch_rdma is using|not resizable"):
+        MOVES[move](tensor[:])
+    tensor += 1
+    assert read(second) == as_bytes(torch.arange(11, 1001))
+    second.drop().get()
+    MOVES[move](tensor)
+
+
+def test_tensor_that_is_shared_already_stays_shared(route):
+    tensor = torch.arange(10).share_memory_()
+    with RDMABuffer(tensor) as buffer:
+        pickle.loads(ForkingPickler.dumps(tensor))[0] = 7
+        assert read(buffer)[0] == 7
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_tensor_cannot_be_moved_while_in_flight(route, spawn, batched):
+    peer, tensor = spawn(route), torch.zeros(100, dtype=torch.uint8)
+    buffer = peer.expose(100)
+    peer.freeze()
+    future = RDMAAction().read_remote(tensor, buffer).submit() if batched else buffer.read_into(tensor)
+    for move in ("Tensor.resize_", "storage.resize_", "share_memory_"):
+        with pytest.raises(RuntimeError):
+            MOVES[move](tensor[:])
+    peer.resume()
+    future.get()
+    assert bytes(tensor.share_memory_().tolist()) == pattern(100)
+
+
+def test_action_follows_a_tensor_that_has_moved_and_refuses_one_that_has_no_memory(owner):
+    tensor = torch.zeros(200, dtype=torch.uint8)
+    action = RDMAAction().read_remote(tensor[100:], owner.expose(100))
+    for move in ("Tensor.resize_", "share_memory_"):
+        MOVES[move](tensor).zero_()
+        action.submit().get()
+        assert bytes(tensor[:200].tolist()) == bytes(100) + pattern(100)
+
+    other = torch.zeros(100, dtype=torch.uint8)
+    action.read_remote(other, owner.expose(100, 2))
+    other.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="operation 1 has lost its memory"):
+        action.submit()
+    other.untyped_storage().resize_(100)
+    action.submit().get()
+    assert bytes(other.tolist()) == pattern(100, 2)

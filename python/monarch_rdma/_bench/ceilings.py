@@ -33,17 +33,13 @@ class Ceilings:
     def bulk(self, route: str, size: int, write: bool = False) -> float:
         """Moving `size` bytes on all cores."""
         if route == "memory":
-            return self._seconds(
-                self._core.WaitCeilingCopy(self._pid, write, self._local, size, self._remote)
-            )
+            return self._seconds(self._core.WaitCeilingCopy(self._pid, write, self._local, size, self._remote))
         return self._seconds(self._core.WaitCeilingStream(write, self._local, size))
 
     def small(self, route: str, count: int) -> float:
         """The median of `count` reads of 8 bytes."""
         if route == "memory":
-            return self._seconds(
-                self._core.WaitCeilingSmallCopy(self._pid, self._local, 8, self._remote, count)
-            )
+            return self._seconds(self._core.WaitCeilingSmallCopy(self._pid, self._local, 8, self._remote, count))
         return self._seconds(self._core.WaitCeilingRoundTrip(self._local, 8, count))
 
     def gather(self, local: list[Any], remote: list[int], size: int) -> float:

@@ -34,9 +34,7 @@ def bulk(run: Run) -> Iterator[Result]:
         for name, write in (("read", False), ("write", True)):
             tool = f"ib_{name}_bw"
             result = Result(f"{size >> 20} MiB {name}", "ibverbs", "GB/s", 0, ">=", 0.85, tool)
-            run.compare(
-                result, rate(size, whole(pair, write)), functools.partial(_rate, tool, device, size), 7
-            )
+            run.compare(result, rate(size, whole(pair, write)), functools.partial(_rate, tool, device, size), 7)
             before = _packets(port)
             run.check(pair, whole(pair, write))
             time.sleep(0.05)  # the kernel caches counters

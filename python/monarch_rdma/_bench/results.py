@@ -33,9 +33,7 @@ class Result:
 
     @property
     def met(self) -> bool:
-        return bool(
-            _COMPARISONS[self.comparison](self.value if self.ratio is None else self.ratio, self.target)
-        )
+        return bool(_COMPARISONS[self.comparison](self.value if self.ratio is None else self.ratio, self.target))
 
     def as_json(self) -> dict[str, object]:
         return dataclasses.asdict(self) | {"met": self.met}

@@ -1,0 +1,129 @@
+package link
+
+import (
+	"bufio"
+	"bytes"
+	"crypto/tls"
+	"errors"
+	"io"
+	"net"
+	"sync"
+	"time"
+
+	"monarch_rdma/internal/sock"
+)
+
+// tlsHandshake is the first byte of a TLS connection.
+const tlsHandshake = 0x16
+
+// secure is TLS over a socket.
+type secure struct {
+	conn  *tls.Conn
+	wire  *records
+	plain *bufio.Reader // made by the first Receive
+}
+
+// records is the socket as crypto/tls sees it. It collects the records of one
+// write, so that they cost one system call.
+type records struct {
+	net.Conn // nil: the methods that crypto/tls calls are below
+	socket   *sock.Socket
+	in       io.Reader
+
+	mu         sync.Mutex
+	collecting bool
+	out        []byte
+}
+
+func (r *records) Read(p []byte) (int, error) { return r.in.Read(p) }
+
+func (r *records) Write(p []byte) (int, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if !r.collecting {
+		return r.socket.Write(p)
+	}
+	r.out = append(r.out, p...)
+	return len(p), nil
+}
+
+func (r *records) Close() error                     { r.socket.Shutdown(); return nil }
+func (r *records) SetWriteDeadline(time.Time) error { return nil }
+
+func (r *records) collect() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.collecting = true
+}
+
+func (r *records) flush() error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	_, err := r.socket.Write(r.out)
+	r.collecting, r.out = false, r.out[:0]
+	return err
+}
+
+// eager reads on the caller's thread if input comes soon.
+type eager struct{ *sock.Socket }
+
+func (e eager) Read(p []byte) (int, error) {
+	e.Expect(time.Millisecond)
+	return e.Socket.Read(p)
+}
+
+// encrypt does the TLS handshake. start is what has been read of it already.
+func (s *Stream) encrypt(side func(net.Conn, *tls.Config) *tls.Conn, config *tls.Config, start []byte) error {
+	wire := &records{socket: s.Socket, in: io.MultiReader(bytes.NewReader(start), s.Socket)}
+	s.secure = &secure{conn: side(wire, config), wire: wire}
+	return s.secure.conn.Handshake()
+}
+
+// notOurTLS reports whether a handshake was answered by someone else.
+func notOurTLS(err error) bool {
+	_, notTLS := errors.AsType[tls.RecordHeaderError](err)
+	remote, alerted := errors.AsType[*net.OpError](err)
+	return notTLS || alerted && remote.Op == "remote error" || errors.Is(err, errOtherProcess)
+}
+
+func (c *secure) Read(p []byte) (int, error) {
+	if c.plain != nil {
+		return c.plain.Read(p)
+	}
+	return c.conn.Read(p)
+}
+
+func (c *secure) send(v *sock.Vector) error {
+	for !v.Done() {
+		c.wire.collect()
+		err := v.Gather(func(p []byte) error {
+			_, err := c.conn.Write(p)
+			return err
+		})
+		if err := c.wire.flush(); err != nil {
+			return err
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *secure) receive(v *sock.Vector) error {
+	if c.plain == nil { // only a stream that carries payload earns the buffers
+		c.wire.in = bufio.NewReaderSize(eager{c.wire.socket}, sock.StagingSize)
+		c.plain = bufio.NewReaderSize(c.conn, sock.StagingSize)
+	}
+	for !v.Done() {
+		p, err := c.plain.Peek(v.Left(sock.StagingSize))
+		if err != nil {
+			return err
+		}
+		n, err := v.Scatter(p)
+		if _, _ = c.plain.Discard(n); err != nil {
+			return err
+		}
+	}
+	return nil
+}

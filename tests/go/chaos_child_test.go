@@ -1,0 +1,131 @@
+package rdma_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"monarch_rdma/pkg/rdma"
+)
+
+// poison fills memory that nothing may touch or read again.
+const poison = 0xee
+
+// quarantine keeps poisoned memory for a while, and then checks it.
+type quarantine struct {
+	mu       sync.Mutex
+	held     []guarded
+	breached bool
+}
+
+func (q *quarantine) add(g guarded) {
+	copy(g.inner(), bytes.Repeat([]byte{poison}, len(g.inner())))
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.held = append(q.held, g); len(q.held) > 32 {
+		oldest := q.held[0]
+		q.breached = q.breached || !oldest.intact() || bytes.Count(oldest.inner(), []byte{poison}) != len(oldest.inner())
+		q.held = slices.Delete(q.held, 0, 1)
+	}
+}
+
+func (q *quarantine) err() error {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.breached {
+		return errors.New("memory was touched after its transfer ended or its buffer was dropped")
+	}
+	return nil
+}
+
+// Create exposes a buffer whose memory is poisoned the moment that it is released.
+func (c *Child) Create(e Exposure, b *rdma.Buffer) (err error) {
+	g := newGuarded(pattern(e.Size, e.Seed))
+	*b, err = c.manager.Expose(g.inner(), rdma.OnRelease(func(uint64) { c.quarantine.add(g) }))
+	return err
+}
+
+// Step is one operation of the chaos test.
+type Step struct {
+	Kind    string
+	Buffer  rdma.Buffer
+	Pieces  int // how many operations of one action it is cut into
+	Seed    uint64
+	Timeout time.Duration
+}
+
+// Outcome is how a Step ended.
+type Outcome struct {
+	Kinds   []string // of its errors
+	Message string
+	Data    []byte
+}
+
+func outcomeOf(err error) (o Outcome) {
+	if err == nil {
+		return o
+	}
+	o.Message = err.Error()
+	failures := []rdma.Failure{{Err: err}}
+	if batch, ok := errors.AsType[*rdma.TransferError](err); ok {
+		failures = batch.Failures
+	}
+	for _, f := range failures {
+		kind := "other"
+		for _, known := range []error{rdma.ErrTimeout, rdma.ErrDropped, rdma.ErrUnreachable} {
+			if errors.Is(f.Err, known) {
+				kind = known.Error()
+			}
+		}
+		o.Kinds = append(o.Kinds, kind)
+	}
+	return o
+}
+
+func (c *Child) Do(s Step, o *Outcome) error {
+	ctx, cancel := context.WithTimeout(context.Background(), s.Timeout)
+	defer cancel()
+	if s.Kind == "drop" {
+		*o = outcomeOf(c.manager.Drop(ctx, s.Buffer))
+		return c.quarantine.err()
+	}
+	size := s.Buffer.Size()
+	local, action := newGuarded(pattern(size, s.Seed)), c.manager.NewAction()
+	defer action.Release()
+	for pieces, i := min(s.Pieces, size), 0; i < pieces; i++ {
+		from, to := size*i/pieces, size*(i+1)/pieces
+		part, err := s.Buffer.Slice(from, to)
+		if err == nil && s.Kind == "write" {
+			err = action.Write(part, local.inner()[from:to])
+		} else if err == nil {
+			err = action.Read(local.inner()[from:to], part)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	if *o = outcomeOf(action.Run(ctx)); s.Kind == "read" && o.Kinds == nil {
+		o.Data = bytes.Clone(local.inner())
+	}
+	c.quarantine.add(local)
+	return c.quarantine.err()
+}
+
+// Cut ends one of this process's own TCP connections, as a network may.
+func (c *Child) Cut(seed uint64, _ *bool) error {
+	for _, fd := range rand.New(rand.NewPCG(seed, 0)).Perm(200) {
+		if peer, _ := unix.Getpeername(fd); peer != nil {
+			if _, isTCP := peer.(*unix.SockaddrInet4); isTCP {
+				_ = unix.Shutdown(fd, unix.SHUT_RDWR)
+				break
+			}
+		}
+	}
+	return nil
+}

@@ -1,0 +1,212 @@
+package rdma_test
+
+import (
+	"bytes"
+	"errors"
+	"flag"
+	"math/rand/v2"
+	"net/rpc"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+
+	"monarch_rdma/pkg/rdma"
+)
+
+var (
+	chaosTime = flag.Duration("chaos.time", 10*time.Second, "how long TestChaos runs")
+	chaosSeed = flag.Uint64("chaos.seed", 1, "the seed of TestChaos's choices")
+)
+
+// actor is one process of the chaos test, both owner and holder.
+type actor struct {
+	*process
+	killed atomic.Bool // set just before
+}
+
+// modelled is a buffer and what must be true of it.
+type modelled struct {
+	rdma.Buffer
+	owner             *actor
+	dropping, dropped atomic.Bool // set before a drop begins, and after it succeeds
+
+	mu   sync.RWMutex // shared by reads, exclusive for a write
+	want []byte
+	// After a failed write, each byte is from want or from one of these. Only that
+	// writer's next success is sure to be the last word.
+	maybe  [][]byte
+	writer *actor
+}
+
+type chaos struct {
+	*testing.T
+	actors  [5]atomic.Pointer[actor]
+	buffers [16]atomic.Pointer[modelled]
+
+	mu    sync.Mutex
+	tally map[string]int
+}
+
+// TestChaos has processes on mixed routes create, read, write and drop at random,
+// with short timeouts, while they are killed, frozen and cut off. The seed fixes
+// the choices, though not their timing.
+func TestChaos(t *testing.T) {
+	c := &chaos{T: t, tally: map[string]int{}}
+	for i := range c.actors {
+		c.replace(i)
+	}
+	var all sync.WaitGroup
+	end := time.Now().Add(*chaosTime)
+	for worker := range uint64(7) {
+		all.Go(func() {
+			for random := rand.New(rand.NewPCG(*chaosSeed, worker)); time.Now().Before(end) && !t.Failed(); {
+				if worker == 0 {
+					c.disturb(random)
+				} else {
+					c.operate(random)
+				}
+			}
+		})
+	}
+	all.Wait()
+	t.Log(c.tally)
+	for _, expected := range []string{"read", "write", "drop", "freeze", "cut"} {
+		assert.Positive(t, c.tally[expected], expected)
+	}
+}
+
+func (c *chaos) count(what string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.tally[what]++
+}
+
+func (c *chaos) replace(i int) {
+	if old := c.actors[i].Load(); old != nil {
+		old.killed.Store(true)
+		old.kill()
+	}
+	// With three routes, two of five are on memory, so that they can meet there.
+	c.actors[i].Store(&actor{process: startProcess(c, routes()[i%len(routes())])})
+}
+
+func (c *chaos) disturb(random *rand.Rand) {
+	time.Sleep(time.Duration(random.IntN(60)) * time.Millisecond)
+	i := random.IntN(len(c.actors))
+	switch a, roll := c.actors[i].Load(), random.IntN(20); {
+	case roll == 0:
+		c.replace(i)
+		c.count("kill")
+	case roll < 8:
+		_ = a.cmd.Process.Signal(syscall.SIGSTOP)
+		time.Sleep(time.Duration(random.IntN(120)) * time.Millisecond)
+		_ = a.cmd.Process.Signal(syscall.SIGCONT)
+		c.count("freeze")
+	default:
+		c.ask(a, "Cut", random.Uint64(), nil)
+		c.count("cut")
+	}
+}
+
+// ask reports false if the actor was killed first.
+func (c *chaos) ask(a *actor, method string, argument, reply any) bool {
+	err := a.rpc.Call("Child."+method, argument, reply)
+	if _, complaint := errors.AsType[rpc.ServerError](err); complaint || err != nil && !a.killed.Load() {
+		c.Errorf("%s: %v", method, err)
+	}
+	return err == nil
+}
+
+func (c *chaos) operate(random *rand.Rand) {
+	slot, a := &c.buffers[random.IntN(len(c.buffers))], c.actors[random.IntN(len(c.actors))].Load()
+	b := slot.Load()
+	if b == nil {
+		e := Exposure{Size: 1 + random.IntN(1<<(4+random.IntN(19))), Seed: uint64(random.Uint32())}
+		if b = (&modelled{owner: a, want: pattern(e.Size, e.Seed)}); c.ask(a, "Create", e, &b.Buffer) && !slot.CompareAndSwap(nil, b) {
+			c.step(a, b, Step{Kind: "drop", Buffer: b.Buffer, Timeout: patience})
+		}
+		return
+	}
+	s := Step{Buffer: b.Buffer, Pieces: 1 + random.IntN(1<<random.IntN(12)), Seed: uint64(random.Uint32()), Timeout: patience}
+	if random.IntN(5) == 0 {
+		s.Timeout = time.Duration(1+random.IntN(1<<random.IntN(15))) * time.Microsecond
+	}
+	switch roll := random.IntN(40); {
+	case roll == 0 || (b.dropped.Load() || b.owner.killed.Load()) && roll < 12:
+		b.dropping.Store(true)
+		s.Kind = "drop"
+		if _, ok := c.step(a, b, s); ok && b.dropped.Swap(true) {
+			slot.CompareAndSwap(b, nil)
+		}
+	case roll < 24:
+		c.read(a, b, s, random)
+	default:
+		c.write(a, b, s, random)
+	}
+}
+
+// step runs an operation, checks that its errors have a cause, and reports whether it succeeded.
+func (c *chaos) step(a *actor, b *modelled, s Step) (o Outcome, ok bool) {
+	wasDropped := b.dropped.Load()
+	if !c.ask(a, "Do", s, &o) {
+		return o, false
+	}
+	excused := map[string]bool{
+		"timeout":     s.Timeout != patience,
+		"dropped":     b.dropping.Load() && s.Kind != "drop",
+		"unreachable": b.owner.killed.Load() && s.Kind != "drop",
+	}
+	switch {
+	case slices.ContainsFunc(o.Kinds, func(kind string) bool { return !excused[kind] }):
+		c.Errorf("a %s failed for no reason: %s", s.Kind, o.Message)
+	case o.Kinds != nil:
+		c.count(s.Kind + " " + o.Kinds[0])
+	case wasDropped && s.Kind != "drop" && !b.owner.killed.Load():
+		c.Errorf("a %s succeeded after a drop", s.Kind)
+	default:
+		c.count(s.Kind)
+	}
+	return o, o.Kinds == nil
+}
+
+func (c *chaos) read(a *actor, b *modelled, s Step, random *rand.Rand) {
+	b.mu.RLock()
+	defer b.mu.RUnlock()
+	from := random.IntN(b.Size()) * random.IntN(2)
+	s.Kind = "read"
+	s.Buffer, _ = b.Slice(from, b.Size())
+	o, ok := c.step(a, b, s)
+	if !ok || bytes.Equal(o.Data, b.want[from:]) {
+		return
+	}
+	for i, got := range o.Data {
+		if got != b.want[from+i] && !slices.ContainsFunc(b.maybe, func(m []byte) bool { return m[from+i] == got }) {
+			c.Errorf("WRONG BYTE %#x at %d of %v, with %d failed writes pending", got, from+i, b.Buffer, len(b.maybe))
+			return
+		}
+	}
+}
+
+func (c *chaos) write(a *actor, b *modelled, s Step, random *rand.Rand) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	from := random.IntN(b.Size()) * random.IntN(2)
+	if b.writer != nil {
+		if a, from = b.writer, 0; a.killed.Load() || len(b.maybe) > 4 {
+			return
+		}
+	}
+	s.Kind = "write"
+	s.Buffer, _ = b.Slice(from, b.Size())
+	written := slices.Concat(b.want[:from], pattern(b.Size()-from, s.Seed))
+	if _, ok := c.step(a, b, s); ok {
+		b.want, b.maybe, b.writer = written, nil, nil
+	} else {
+		b.maybe, b.writer = append(b.maybe, written), a
+	}
+}
