@@ -83,7 +83,10 @@ func Expose(address, size int64, readOnly, immutable bool) (result string) {
 	if immutable {
 		options = append(options, rdma.Immutable())
 	}
-	b, err := manager.Expose(memory(address, size), options...)
+	return exposed(manager.Expose(memory(address, size), options...))
+}
+
+func exposed(b rdma.Buffer, err error) string {
 	if err != nil {
 		return failText(err)
 	}

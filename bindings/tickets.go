@@ -1,6 +1,7 @@
 package bindings
 
 import (
+	"slices"
 	"sync"
 
 	"monarch_rdma/pkg/rdma"
@@ -16,23 +17,42 @@ const (
 // tickets holds the transfers whose end Python has not seen. Several of its
 // threads may ask after one, so asking takes nothing away that another needs:
 // a ticket that is not here has succeeded, or its failure has been published.
-var tickets = ticketTable{byID: map[int64]*ticket{}}
+var tickets = ticketTable{byID: map[int64]*ticket{}, cells: map[int64][]int64{}}
 
 type ticketTable struct {
 	mu   sync.Mutex
 	byID map[int64]*ticket
+	// cells are the results wanted of tickets about to be issued. The GIL guards it.
+	cells map[int64][]int64
 }
 
 type ticket struct {
 	transfer *rdma.Transfer
+	cell     []int64
 	waiters  int // threads in WaitTicket, which need no event; guarded by the table's mu
 }
 
-func stateOf(t *rdma.Transfer) int64 {
-	switch {
-	case !t.Ended():
+// Observe has the results of a ticket about to be issued written to two numbers,
+// by the time that its end is seen: its value, and a bit for each route it used.
+// An address of zero takes that back.
+func Observe(id, address int64) int64 {
+	if delete(tickets.cells, id); address != 0 {
+		tickets.cells[id] = array[int64](address, 2)
+	}
+	return 0
+}
+
+func stateOf(t *rdma.Transfer, cell []int64) int64 {
+	if !t.Ended() {
 		return pending
-	case t.Err() != nil:
+	}
+	if cell != nil {
+		cell[0] = t.Value()
+		for _, name := range t.Transports() {
+			cell[1] |= 1 << slices.Index([]string{"memory", "ibverbs", "tcp"}, name)
+		}
+	}
+	if t.Err() != nil {
 		return failed
 	}
 	return succeeded
@@ -42,11 +62,12 @@ func (table *ticketTable) issue(id int64, t *rdma.Transfer, err error) (int64, e
 	if err != nil {
 		return 0, err
 	}
-	state := stateOf(t)
+	cell := table.cells[id]
+	state := stateOf(t, cell)
 	if state == succeeded {
 		return state, nil
 	}
-	entry := &ticket{transfer: t}
+	entry := &ticket{transfer: t, cell: cell}
 	table.mu.Lock()
 	table.byID[id] = entry
 	table.mu.Unlock()
@@ -94,8 +115,11 @@ func WaitTicket(id int64, seconds float64) (state int64) {
 	tickets.mu.Lock()
 	defer tickets.mu.Unlock()
 	entry.waiters--
-	if state = stateOf(entry.transfer); state == succeeded {
+	if state = stateOf(entry.transfer, entry.cell); state == succeeded {
 		delete(tickets.byID, id)
+	}
+	if state != pending {
+		entry.cell = nil // Python may free it from now on
 	}
 	return state
 }

@@ -3,7 +3,6 @@ package link
 import (
 	"context"
 	"errors"
-	"time"
 
 	"monarch_rdma/internal/fault"
 	"monarch_rdma/internal/wire"
@@ -11,15 +10,15 @@ import (
 
 // Control is the service that answers [Peer.Call].
 func Control(methods map[wire.Method]Method) Service {
-	const maxOpen, maxBody = 4096, 1024
+	const maxOpen, maxBody = 16384, 1024
 	return Service{Serve: func(s *Stream) { Answer(s, methods, maxOpen, maxBody) }}
 }
 
 // Call sends a control request and returns the body of its reply. A request
 // whose stream is cut is sent again, so it has to be safe to repeat.
 func (p *Peer) Call(ctx context.Context, method wire.Method, body []byte) ([]byte, error) {
-	for pause := time.Duration(0); ; pause = min(2*pause+time.Millisecond, 250*time.Millisecond) {
-		if err := Pause(ctx, pause); err != nil {
+	for backoff := new(Backoff); ; {
+		if err := backoff.Wait(ctx); err != nil {
 			return nil, err
 		}
 		if err := p.Fence(ctx); err != nil {

@@ -44,7 +44,10 @@ var ErrGone = errors.New("it has exited")
 // addresses if it has never answered. Otherwise it tries until ctx ends: the
 // owner is only frozen, or the network may come back.
 func (p *Peer) Dial(ctx context.Context, service wire.Service, paths Paths) (*Stream, error) {
-	for pause := time.Millisecond; ; pause = min(2*pause, 250*time.Millisecond) {
+	for backoff := new(Backoff); ; {
+		if err := backoff.Wait(ctx); err != nil {
+			return nil, err
+		}
 		attempts := p.attempts(service, paths)
 		winner := race(ctx, attempts)
 		if winner != nil {
@@ -56,9 +59,6 @@ func (p *Peer) Dial(ctx context.Context, service wire.Service, paths Paths) (*St
 		}
 		final, err := p.explain(attempts)
 		if p.note(nil, err); final {
-			return nil, err
-		}
-		if err := Pause(ctx, pause); err != nil {
 			return nil, err
 		}
 	}

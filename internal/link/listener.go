@@ -6,6 +6,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"io"
+	"math"
 	"net"
 	"os"
 	"sync"
@@ -139,7 +140,7 @@ func (l *Listener) serve(s *Stream) {
 	if err != nil {
 		return
 	}
-	s.Epoch = hello.Epoch
+	s.Epoch, s.FenceHolder = hello.Epoch, func() { l.fence(hello.Holder, math.MaxUint64) }
 	service, known := l.services[hello.Service]
 	welcome := wire.Welcome{Version: wire.Version, Instance: l.owner.Instance}
 	switch {

@@ -67,7 +67,7 @@ func NewCaller(s *Stream) *Caller {
 	guard.Go(c.send)
 	guard.Go(func() {
 		defer close(c.ended)
-		defer s.Close()
+		defer s.Abort() // leaves no port waiting, however many streams come and go
 		c.receive()
 	})
 	return c
@@ -96,7 +96,9 @@ func (c *Caller) Call(ctx context.Context, method wire.Method, body []byte) ([]b
 		case reply := <-replied:
 			return reply.Body, wire.Status(reply.Code).Err()
 		case <-c.ended:
-			return nil, ErrHungUp
+			if len(replied) == 0 {
+				return nil, ErrHungUp
+			}
 		case <-ctx.Done():
 			return nil, context.Cause(ctx)
 		}

@@ -18,6 +18,9 @@ type Stream struct {
 	// Unix is set for a unix socket, which has credentials and passes descriptors.
 	Unix bool
 
+	// FenceHolder, on the owner's end, ends every stream on which this holder can write.
+	FenceHolder func()
+
 	secure *secure // nil for plaintext
 }
 

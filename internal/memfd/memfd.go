@@ -18,6 +18,7 @@ func Create(name string, size int64) (int, error) {
 	if err != nil {
 		return -1, fmt.Errorf("memfd_create: %w", err)
 	}
+	_ = unix.Fchmod(file, 0o600) // or another user could reopen a read-only descriptor for writing
 	if err = unix.Ftruncate(file, size); err == nil {
 		_, err = unix.FcntlInt(uintptr(file), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_GROW|unix.F_SEAL_SEAL)
 	}
@@ -47,4 +48,11 @@ func Map(file int, offset int64, size int, writable bool) ([]byte, error) {
 	}
 	_ = unix.Madvise(mapped, unix.MADV_DONTFORK)
 	return mapped, nil
+}
+
+// ReadOnly opens a file from Create again, for a process that must not write it.
+func ReadOnly(file int) (int, error) {
+	return fd.Open(func() (int, error) {
+		return unix.Open(fmt.Sprintf("/proc/self/fd/%d", file), unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	})
 }

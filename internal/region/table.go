@@ -25,6 +25,9 @@ type Exporter interface {
 	Revoke(r *Region, waited time.Duration) (quiet bool)
 }
 
+// A Releaser is an Exporter that has to hear when no route touches a region any more.
+type Releaser interface{ Released(r *Region) }
+
 // Table holds the regions of one owner.
 type Table struct {
 	exporters []Exporter
@@ -32,6 +35,7 @@ type Table struct {
 	mu    sync.RWMutex
 	slots []slot
 	free  []uint32
+	count int
 	keys  *rand.ChaCha8 // cryptographically strong, and needs no system call
 }
 
@@ -80,6 +84,7 @@ func (t *Table) insert(r *Region) bool {
 	}
 	s := &t.slots[index]
 	s.region, s.uses = r, s.uses+1
+	t.count++
 	r.ID = wire.NewBufferID(index, s.uses)
 	_, _ = t.keys.Read(r.Key[:]) // never fails
 	return true
@@ -98,14 +103,14 @@ func (t *Table) Find(id wire.BufferID) *Region {
 	return nil
 }
 
-// Acquire checks an operation that came over a route. If the status is OK,
+// Acquire checks an operation that came over a route, or over none. If the status is OK,
 // the region's memory stays valid until [Region.Release].
 func (t *Table) Acquire(want *wire.Range, kind wire.Kind, route wire.Routes) (*Region, wire.Status) {
 	r := t.Find(want.ID)
 	switch {
 	case r == nil || !r.Key.Equal(&want.Key):
 		return nil, wire.Unknown
-	case r.Offers&route == 0:
+	case route != 0 && r.Offers&route == 0:
 		return nil, wire.RouteOff
 	case !want.Within(uint64(len(r.Data))):
 		return nil, wire.OutOfBounds
@@ -153,12 +158,18 @@ func (t *Table) tryRelease(r *Region, waited time.Duration) bool {
 	if !quiet {
 		return false
 	}
+	for _, e := range t.exporters {
+		if releaser, ok := e.(Releaser); ok {
+			releaser.Released(r)
+		}
+	}
 	if r.onRelease != nil {
 		r.onRelease(r.ID)
 	}
 	t.mu.Lock()
 	s := &t.slots[r.ID.Slot()]
 	s.region = nil
+	t.count--
 	if s.uses < math.MaxUint32 {
 		t.free = append(t.free, r.ID.Slot())
 	}
@@ -178,4 +189,11 @@ func (t *Table) Live() []*Region {
 		}
 	}
 	return live
+}
+
+// Count returns how many regions have not been released.
+func (t *Table) Count() int {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	return t.count
 }

@@ -6,6 +6,8 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"monarch_rdma/internal/stride"
 )
 
 // Whatever a parser accepts has to encode to something that it reads the same.
@@ -79,5 +81,29 @@ func FuzzFrame(f *testing.F) {
 			total += float64(r.Size)
 		}
 		require.LessOrEqual(t, total, float64(MaxPayload))
+	})
+}
+
+func FuzzWait(f *testing.F) { roundTrips(f, ParseWait, (*Wait).Append, goldenWait) }
+
+func FuzzStanding(f *testing.F) { roundTrips(f, ParseStanding, (*Standing).Append, goldenStanding) }
+
+func FuzzAtomics(f *testing.F) { roundTrips(f, ParseAtomics, (*Atomics).Append, goldenAtomics) }
+
+func FuzzPlacement(f *testing.F) { roundTrips(f, ParsePlacement, (*Placement).Append, goldenPlacement) }
+
+func FuzzBlock(f *testing.F) {
+	f.Add(goldenBlock)
+	f.Fuzz(func(t *testing.T, b []byte) {
+		k, err := ParseBlock(b)
+		if err != nil {
+			return
+		}
+		p := stride.Plan{Shape: k.Shape, Run: k.Run, Local: stride.Dense(k.Shape, k.Run), Remote: k.View}.Simplify()
+		p.EachRun(func(local, remote, size int64) {
+			if remote < 0 || uint64(remote+size) > k.Buffer.Size || local < 0 || local+size > StageSize {
+				t.Fatalf("%+v reaches %d bytes at %d", k, size, remote)
+			}
+		})
 	})
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"monarch_rdma/internal/fault"
+	"monarch_rdma/internal/stride"
 )
 
 // The bytes in this file are version 1 of each format. They never change: a new
@@ -116,6 +117,35 @@ func TestVerbsMessagesMatchGolden(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, []Grant{grant}, grants)
 	assert.Equal(t, "why", reason)
+}
+
+var (
+	goldenWait      = unhex(goldenRangeHex + "0300000000000000 e803000000000000 01")
+	goldenStanding  = unhex("0400000000000000 01")
+	goldenAtomics   = unhex("303132333435363738393a3b3c3d3e3f " + goldenRangeHex + "01 ffffffffffffffff 0200000000000000")
+	goldenBlock     = unhex(goldenRangeHex + "04000000 1000000000000000 02 01  02000000 0000000000000000  03000000 f8ffffffffffffff  4000000000000000 0000000000000000")
+	goldenPlacement = unhex("0100000000000000 0020000000000000 0010000000000000 0800000000000000 03")
+)
+
+func matches[T any](t *testing.T, golden []byte, value T, parse func([]byte) (T, error), encode func(*T, []byte) []byte) {
+	t.Helper()
+	assert.Equal(t, golden, encode(&value, nil))
+	got, err := parse(golden)
+	require.NoError(t, err)
+	assert.Equal(t, value, got)
+}
+
+func TestWorkMessagesMatchGolden(t *testing.T) {
+	matches(t, goldenWait, Wait{goldenRange, 3, 1000, true}, ParseWait, (*Wait).Append)
+	matches(t, goldenStanding, Standing{4, true}, ParseStanding, (*Standing).Append)
+	matches(t, goldenAtomics, Atomics{counting(0x30), []Atomic{{goldenRange, true, -1, 2}}}, ParseAtomics, (*Atomics).Append)
+	view := stride.View{Offset: 16, Strides: []int64{0, -8}, Table: []int64{64, 0}}
+	matches(t, goldenBlock, Block{goldenRange, []int64{2, 3}, 4, view}, ParseBlock, (*Block).Append)
+	matches(t, goldenPlacement, Placement{1, 8192, 4096, 8, Writable | Droppable}, ParsePlacement, (*Placement).Append)
+	assert.Equal(t, []Method{5, 6, 7, 8, 9, 10, 11, 12, 13},
+		[]Method{WaitMethod, AtomicMethod, PackMethod, UnpackMethod, RequestMethod, AwaitMethod, BeginMethod, LeaveMethod, MapMethod})
+	assert.Equal(t, []Service{5, 6, 7, 8}, []Service{CounterService, StageService, GateService, MappedService})
+	assert.Equal(t, []uint8{8, 8, 8, 0x50}, []uint8{uint8(Mapped), uint8(Countable), uint8(Misaligned), uint8(Access(0).WithSkew(13))})
 }
 
 func TestNumbersOnTheWireKeepTheirMeaning(t *testing.T) {

@@ -44,9 +44,20 @@ const (
 	Writable  Access = 1 << iota // holders may write
 	Droppable                    // holders other than the owner may drop
 	View                         // the handle is a slice of a buffer
+	Countable                    // holders may do atomics, though not write: a signal
 )
 
-// Routes is a set of transports. A lower bit is a better route.
+// skewShift is where an Access keeps its buffer's address modulo 8, by which a
+// holder can tell what is aligned.
+const skewShift = 4
+
+// WithSkew returns the access of a buffer at that address.
+func (a Access) WithSkew(address uintptr) Access { return a | Access(address%8)<<skewShift }
+
+// Skew returns the buffer's address modulo 8.
+func (a Access) Skew() uint8 { return uint8(a>>skewShift) % 8 }
+
+// Routes is a set of transports.
 type Routes uint8
 
 // The transports.
@@ -54,12 +65,13 @@ const (
 	Memory Routes = 1 << iota
 	Verbs
 	TCP
+	Mapped // the memory route's other way, for memory that holders can map
 )
 
 // String names a single route as users see it.
 func (r Routes) String() string {
 	switch r {
-	case Memory:
+	case Memory, Mapped:
 		return "memory"
 	case Verbs:
 		return "ibverbs"

@@ -23,6 +23,10 @@ const (
 	MemoryService
 	TCPService
 	VerbsService
+	CounterService
+	StageService
+	GateService
+	MappedService
 )
 
 // HolderID is the secret name under which one holder calls one owner. It ties

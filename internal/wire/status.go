@@ -15,6 +15,7 @@ const (
 	RouteOff
 	BadRequest
 	Unregistered
+	Misaligned
 )
 
 var statusErrors = [...]error{
@@ -24,6 +25,7 @@ var statusErrors = [...]error{
 	BadMemory:    fault.Errorf(fault.Failed, "the owner's memory is no longer there: it was unmapped or protected, or its file was truncated"),
 	RouteOff:     fault.Errorf(fault.Unavailable, "the owner has turned it off"),
 	Unregistered: fault.Errorf(fault.Unavailable, "the owner's device refused"),
+	Misaligned:   fault.Errorf(fault.Failed, "the owner refused: the memory is not 8-byte aligned"),
 	BadRequest:   fault.Errorf(fault.Failed, "the owner did not understand the request: upgrade monarch_rdma there"),
 }
 

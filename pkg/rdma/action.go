@@ -3,7 +3,9 @@ package rdma
 import (
 	"context"
 	"runtime"
+	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"monarch_rdma/internal/guard"
@@ -17,12 +19,17 @@ import (
 type Action struct {
 	manager *Manager
 
-	mu     sync.Mutex
-	claims claims
-	count  int
-	groups []group // only ever appended to, so a copy is a snapshot
-	index  map[groupKey]int
-	// free is closed when every run so far has ended; nil means that they have.
+	lastRoutes atomic.Uint32 // those of the latest inner run
+
+	mu               sync.Mutex
+	claims           claims
+	count            int
+	groups           []group // only ever appended to, so a copy is a snapshot
+	index            map[groupKey]int
+	staged           []staged
+	atomics, signals []atomics
+	// Runs take turns: last is the latest, and free is closed once all before it have ended.
+	last *Transfer
 	free chan struct{}
 	// backings cache registrations for the operations that came without one.
 	backings *backings
@@ -121,38 +128,81 @@ func (a *Action) Run(ctx context.Context) error {
 	return run(ctx, func() (*Transfer, error) { return a.Start(NoTimeout) })
 }
 
+// runInner is Run as a step of another transfer.
+func (a *Action) runInner(ctx context.Context) error {
+	return run(ctx, func() (*Transfer, error) {
+		t, err := a.start(NoTimeout, true)
+		if err == nil {
+			t.AfterEnd(func() { a.lastRoutes.Store(t.routes.Load()) })
+		}
+		return t, err
+	})
+}
+
 // Start is [Action.Run] without the wait, for the operations added so far.
 // Runs never overlap: a later one waits its turn, within its own timeout.
-func (a *Action) Start(timeout time.Duration) (*Transfer, error) {
+func (a *Action) Start(timeout time.Duration) (*Transfer, error) { return a.start(timeout, false) }
+
+// snapshot is the operations of one run. An action only ever appends.
+type snapshot struct {
+	groups  []group
+	staged  []staged
+	atomics []atomics
+	allowed wire.Routes
+}
+
+// dispatch starts everything. After an abort, it only records the failures.
+func (s *snapshot) dispatch(t *Transfer) {
+	for _, g := range s.groups {
+		t.dispatch(g, choice{offers: g.offers, allowed: s.allowed})
+	}
+	for i := range s.staged {
+		t.runStaged(&s.staged[i])
+	}
+	for _, g := range s.atomics {
+		t.runAtomics(g, s.allowed)
+	}
+}
+
+func (a *Action) start(timeout time.Duration, inner bool) (*Transfer, error) {
 	a.mu.Lock()
 	t, err := a.manager.newTransfer(a.count, timeout)
 	if err != nil {
 		a.mu.Unlock()
 		return nil, err
 	}
-	groups, allowed := append([]group(nil), a.groups...), a.manager.routes()
-	turn, next := a.free, make(chan struct{})
-	a.free = next
+	t.inner = inner
+	work := snapshot{slices.Clone(a.groups), a.staged, slices.Clone(a.atomics), a.manager.routes()}
+	if len(a.signals) > 0 {
+		signals := snapshot{atomics: slices.Clone(a.signals), allowed: work.allowed}
+		t.then = func() { signals.dispatch(t) }
+	}
+	before, earlier := a.last, a.free
+	if before == nil || before.Ended() && (earlier == nil || isClosed(earlier)) {
+		a.last, a.free = t, nil
+		a.mu.Unlock()
+		work.dispatch(t)
+		t.detach()
+		return t, nil
+	}
+	free := make(chan struct{})
+	a.last, a.free = t, free
 	a.mu.Unlock()
 
-	dispatch := func() {
-		for _, g := range groups {
-			t.dispatch(g, choice{offers: g.offers, allowed: allowed})
+	// The turn comes when it does, even if this run has given up by then.
+	guard.Go(func() {
+		if earlier != nil {
+			<-earlier
 		}
-	}
-	if turn == nil || isClosed(turn) {
-		t.AfterEnd(func() { close(next) })
-		dispatch()
-	} else {
-		t.hold()
-		guard.Go(func() {
-			await(t.context(), turn)
-			dispatch() // after an abort, this only records the failures
-			t.release()
-			<-turn
-			t.AfterEnd(func() { close(next) })
-		})
-	}
+		<-before.Done()
+		close(free)
+	})
+	queued := work
+	t.spawn(func(ctx context.Context) []Failure {
+		await(ctx, free)
+		queued.dispatch(t)
+		return nil
+	})
 	t.detach()
 	return t, nil
 }

@@ -12,7 +12,7 @@ import (
 // announce logs a route's first use. It is a warning if a better route failed
 // that both sides had, and that could have been expected to work.
 func (p *peer) announce(index int, c choice) {
-	if index == 0 {
+	if routeOrder[index]&(wire.Mapped|wire.Memory) != 0 {
 		p.manager.log(slog.LevelInfo, "using memory to reach %s: it is on this host", p.Owner)
 		return
 	}
@@ -47,6 +47,7 @@ func (p *peer) reasons(c choice, count int) string {
 	for i, route := range routeOrder[:count] {
 		var why error
 		switch {
+		case route == wire.Mapped: // what stops that stops the other way too
 		case route == wire.Verbs && p.Encrypts:
 			why = errors.New("it cannot encrypt (rdma_encrypt)")
 		case c.allowed&route == 0 && route == wire.Verbs && !p.manager.settings.Load().DisableIbverbs:

@@ -1,10 +1,12 @@
 package rdma
 
 import (
+	"cmp"
 	"fmt"
 
 	"github.com/tidwall/btree"
 
+	"monarch_rdma/internal/stride"
 	"monarch_rdma/internal/transport"
 )
 
@@ -64,7 +66,18 @@ type claims struct {
 	// writing takes spans that overlap for equal, so that one descent both
 	// adds a claim and finds what it would race with.
 	writing *btree.BTreeG[span]
+	// strided claims are compared one by one. A tensor with no gaps is a span, so these are few.
+	strided []stridedClaim
 }
+
+type stridedClaim struct {
+	stride.Footprint
+	writing bool
+}
+
+func (s span) footprint() stride.Footprint { return stride.Span(int64(s.start), int64(s.end)) }
+
+func boundsOf(f stride.Footprint) span { return span{uintptr(f.Start), uintptr(f.End)} }
 
 func newClaims() claims {
 	before := func(a, b span) bool { return a.end <= b.start }
@@ -75,6 +88,11 @@ func newClaims() claims {
 func (c *claims) claim(s span, writing bool) error {
 	if s.start == s.end {
 		return nil
+	}
+	if len(c.strided) > 0 {
+		if err := c.checkStrided(s.footprint(), writing); err != nil {
+			return err
+		}
 	}
 	if !writing {
 		if other, ok := c.writing.Get(s); ok {
@@ -89,6 +107,51 @@ func (c *claims) claim(s span, writing bool) error {
 	if other, replaced := c.writing.Set(s); replaced {
 		c.writing.Set(other)
 		return race(s, writing, other, true)
+	}
+	return nil
+}
+
+func (c *claims) checkStrided(f stride.Footprint, writing bool) error {
+	for _, other := range c.strided {
+		if (writing || other.writing) && f.Intersects(other.Footprint) {
+			return race(boundsOf(f), writing, boundsOf(other.Footprint), other.writing)
+		}
+	}
+	return nil
+}
+
+// check returns the race that a claim would have, without making it.
+func (c *claims) check(f stride.Footprint, writing bool) (err error) {
+	bounds := boundsOf(f)
+	meet := func(other span, otherWriting bool) (goOn bool) {
+		if f.Intersects(other.footprint()) {
+			err = race(bounds, writing, other, otherWriting)
+		}
+		return err == nil && other.start < bounds.end
+	}
+	c.writing.Ascend(span{bounds.start, bounds.start + 1}, func(other span) bool { return meet(other, true) })
+	if writing && err == nil {
+		c.reading.byEnd.Ascend(bounds.start+1, func(end, start uintptr) bool { return meet(span{start, end}, false) })
+	}
+	return cmp.Or(err, c.checkStrided(f, writing))
+}
+
+// claimAll is claim for all the parts of one operation, which do not race with each other.
+func (c *claims) claimAll(parts []stride.Footprint, writing bool) error {
+	for _, f := range parts {
+		if err := c.check(f, writing); err != nil {
+			return err
+		}
+	}
+	for _, f := range parts {
+		switch {
+		case !f.Contiguous():
+			c.strided = append(c.strided, stridedClaim{f, writing})
+		case writing:
+			c.writing.Set(boundsOf(f))
+		default:
+			c.reading.cover(boundsOf(f))
+		}
 	}
 	return nil
 }

@@ -7,7 +7,9 @@ import (
 
 	"monarch_rdma/internal/fault"
 	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/transport"
 	"monarch_rdma/internal/wire"
+	"monarch_rdma/pkg/shm"
 )
 
 // An ExposeOption adjusts one call of [Manager.Expose].
@@ -59,7 +61,11 @@ func (m *Manager) Expose(data []byte, options ...ExposeOption) (Buffer, error) {
 	if s.closed {
 		return Buffer{}, fault.ErrClosed
 	}
-	r, err := s.regions.Expose(data, e.access, s.routes&m.routes(), e.onRelease)
+	offers := s.routes & m.routes()
+	if !shm.InSegment(data) {
+		offers &^= wire.Mapped
+	}
+	r, err := s.regions.Expose(data, e.access.WithSkew(transport.AddressOf(data)), offers, e.onRelease)
 	if err != nil {
 		return Buffer{}, err
 	}
@@ -84,41 +90,63 @@ func (m *Manager) Drop(ctx context.Context, b Buffer) error {
 // StartDrop is [Manager.Drop] without the wait. If it times out, the owner goes
 // on waiting for the holder that is in the way, and releases the memory then.
 func (m *Manager) StartDrop(b Buffer, timeout time.Duration) (*Transfer, error) {
-	h := &b.handle
-	switch {
-	case h.Owner == nil:
-		return nil, errZeroBuffer
-	case h.Access&wire.View != 0:
-		return nil, invalid("cannot drop a slice: drop the buffer that it came from, or expose the part as a buffer of its own")
-	case h.Access&wire.Droppable == 0 && !m.Owns(b):
-		return nil, invalid("cannot drop a read-only buffer: only its owner %s can", h.Owner)
+	return m.StartDropAll([]Buffer{b}, timeout)
+}
+
+// StartDropAll drops several buffers as one transfer.
+func (m *Manager) StartDropAll(buffers []Buffer, timeout time.Duration) (*Transfer, error) {
+	for _, b := range buffers {
+		switch h := &b.handle; {
+		case h.Owner == nil:
+			return nil, errZeroBuffer
+		case h.Access&wire.View != 0:
+			return nil, invalid("cannot drop a slice: drop the buffer that it came from, or expose the part as a buffer of its own")
+		case h.Access&wire.Droppable == 0 && !m.Owns(b):
+			return nil, invalid("cannot drop a read-only buffer: only its owner %s can", h.Owner)
+		}
 	}
-	t, err := m.newTransfer(1, timeout)
+	t, err := m.newTransfer(len(buffers), timeout)
 	if err != nil {
 		return nil, err
 	}
+	for index, b := range buffers {
+		if wait := m.beginDrop(&b.handle); wait != nil {
+			t.spawn(func(ctx context.Context) []Failure {
+				err := wait(ctx)
+				if err == nil {
+					return nil
+				}
+				failure := m.failure("drop", b.handle.Owner, err)
+				failure.Index = index
+				return []Failure{failure}
+			})
+		}
+	}
+	t.detach()
+	return t, nil
+}
+
+// beginDrop returns the rest of a drop, or nil if it has succeeded already.
+func (m *Manager) beginDrop(h *wire.Handle) func(context.Context) error {
 	if s := m.server.Load(); s.owns(h) {
 		released, status := s.drop(&h.Range, true)
-		if released == nil || isClosed(released) {
-			t.conclude("drop", h.Owner, status.Err())
-			return t, nil
+		if status == wire.OK && (released == nil || isClosed(released)) {
+			return nil
 		}
-		t.perform("drop", h.Owner, func(ctx context.Context) error {
-			if await(ctx, released) {
-				return nil
+		return func(ctx context.Context) error {
+			if released == nil || await(ctx, released) {
+				return status.Err()
 			}
 			return context.Cause(ctx)
-		})
-		return t, nil
+		}
 	}
 	p, request := m.peer(h.Owner), h.Range.Append(nil)
-	t.perform("drop", h.Owner, func(ctx context.Context) error {
+	return func(ctx context.Context) error {
 		if _, err := p.Call(ctx, wire.DropMethod, request); !errors.Is(err, link.ErrGone) {
 			return err
 		}
 		return nil
-	})
-	return t, nil
+	}
 }
 
 // drop begins to revoke a buffer. The channel is nil if there is nothing to wait for.

@@ -1,10 +1,10 @@
 package rdma
 
 import (
+	"context"
 	"errors"
 
 	"monarch_rdma/internal/fault"
-	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/transport"
 	"monarch_rdma/internal/wire"
 )
@@ -46,23 +46,18 @@ func (t *Transfer) dispatch(g group, c choice) {
 		t.launch(g, c, route, conn)
 		return
 	}
-	t.hold()
-	go func() {
-		var err error
-		defer func() { t.release(t.failAll(g, err)...) }()
-		defer guard.Catch(&err)
-		route, conn, err := g.peer.connect(t.context(), c)
-		if err == nil {
-			t.launch(g, c, route, conn)
+	t.spawn(func(ctx context.Context) []Failure {
+		route, conn, err := g.peer.connect(ctx, c)
+		if err != nil {
+			return t.failAll(g, err)
 		}
-	}()
+		t.launch(g, c, route, conn)
+		return nil
+	})
 }
 
 func (t *Transfer) failAll(g group, err error) (failures []Failure) {
-	if err == nil {
-		return nil
-	}
-	failure := Failure{Operation: g.kind.String(), Owner: g.peer.Owner.String(), Err: t.manager.elaborate(err, g.peer.Owner)}
+	failure := t.manager.failure(g.kind.String(), g.peer.Owner, err)
 	for i := range g.ops {
 		failure.Index = g.ops[i].Index
 		failures = append(failures, failure)
@@ -101,6 +96,7 @@ func (l *leg) abort(cause error) {
 // could not carry it.
 func (l *leg) JobEnded(failed map[*transport.Op]transport.Failure) {
 	t := l.transfer
+	l.count(failed)
 	if len(failed) == 0 {
 		t.release()
 		return
@@ -134,4 +130,18 @@ func (l *leg) JobEnded(failed map[*transport.Op]transport.Failure) {
 		t.dispatch(elsewhere, l.choice.without(l.route, setback))
 	}
 	t.release(failures...)
+}
+
+// count adds the operations that succeeded to the statistics.
+func (l *leg) count(failed map[*transport.Op]transport.Failure) {
+	operations, bytes, last := 0, l.job.Size, -1
+	for i := range l.job.Ops {
+		op := &l.job.Ops[i]
+		if f, ok := failed[op]; ok {
+			bytes -= op.Remote.Size - f.Moved
+		} else if op.Index != last { // the ranges of one tensor are together
+			operations, last = operations+1, op.Index
+		}
+	}
+	l.transfer.count(routeOrder[l.route], operations, bytes)
 }

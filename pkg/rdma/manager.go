@@ -27,6 +27,7 @@ type Manager struct {
 	dialers      [len(routeOrder)]transport.Dialer
 	peers        sync.Map // wire.Instance to *peer
 	closed       atomic.Bool
+	counters     counters
 
 	mu        sync.Mutex // serialises Configure, opening the server, and Close
 	server    atomic.Pointer[server]
@@ -40,7 +41,8 @@ type Manager struct {
 func NewManager(settings Settings) (*Manager, error) {
 	m := &Manager{running: map[*Transfer]struct{}{}}
 	m.verbs = verbs.NewHost(m.verbsOptions.Load)
-	m.dialers = [...]transport.Dialer{shm.NewDialer(), verbs.NewDialer(m.verbs), tcp.NewDialer(m.tcpOptions)}
+	mapping, copying := shm.NewDialers()
+	m.dialers = [...]transport.Dialer{mapping, copying, verbs.NewDialer(m.verbs), tcp.NewDialer(m.tcpOptions)}
 	return m, m.Configure(settings)
 }
 
@@ -95,7 +97,7 @@ func (m *Manager) IbverbsAvailable() bool { return m.verbs.Available() }
 
 // Backend names the transport between hosts: "ibverbs", "tcp" or "none".
 func (m *Manager) Backend() string {
-	network := m.routes() &^ wire.Memory
+	network := m.routes() & (wire.Verbs | wire.TCP)
 	return (network & -network).String()
 }
 

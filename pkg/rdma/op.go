@@ -44,41 +44,56 @@ func (m *Manager) start(kind wire.Kind, h *wire.Handle, local []byte, timeout ti
 	return t, nil
 }
 
-// newOp checks what can be checked without the owner.
-func (m *Manager) newOp(kind wire.Kind, h *wire.Handle, local []byte, options []Option) (op transport.Op, err error) {
-	size := uint64(len(local))
+// newBareOp returns an operation on all of both memories.
+func newBareOp(kind wire.Kind, h *wire.Handle, local []byte, options []Option) (op transport.Op, err error) {
 	switch {
 	case h.Owner == nil:
 		return op, errZeroBuffer
-	case kind == wire.Read && size < h.Size:
-		return op, invalid("the destination has %d bytes, too small for the buffer's %d", size, h.Size)
 	case kind == wire.Write && h.Access&wire.Writable == 0:
 		return op, invalid("cannot write to a read-only buffer")
-	case kind == wire.Write && size > h.Size:
-		return op, invalid("the source has %d bytes, too large for the buffer's %d", size, h.Size)
 	}
-	op.Remote = h.Range
-	op.Remote.Size = min(size, h.Size)
-	op.Local = local[:op.Remote.Size]
 	for _, option := range options {
-		if op.Backing = option.backing; op.Backing != nil && size > 0 && !op.Backing.Contains(local) {
+		if op.Backing = option.backing; op.Backing != nil && len(local) > 0 && !op.Backing.Contains(local) {
 			return op, invalid("the local memory does not lie within its Backing")
 		}
 	}
+	op.Remote, op.Local = h.Range, local
+	return op, nil
+}
+
+// newOp checks what can be checked without the owner.
+func (m *Manager) newOp(kind wire.Kind, h *wire.Handle, local []byte, options []Option) (transport.Op, error) {
+	op, err := newBareOp(kind, h, local, options)
+	size := uint64(len(local))
+	switch {
+	case err != nil:
+		return op, err
+	case kind == wire.Read && size < h.Size:
+		return op, invalid("the destination has %d bytes, too small for the buffer's %d", size, h.Size)
+	case kind == wire.Write && size > h.Size:
+		return op, invalid("the source has %d bytes, too large for the buffer's %d", size, h.Size)
+	}
+	op.Remote.Size = min(size, h.Size)
+	op.Local = local[:op.Remote.Size]
 	if s := m.server.Load(); s.owns(h) {
 		err = s.checkOverlap(&op)
 	}
 	return op, err
 }
 
+// memoryOf returns the bytes of one of this process's own ranges, or nil.
+func (s *server) memoryOf(want *wire.Range) []byte {
+	r := s.regions.Find(want.ID)
+	if r == nil || !want.Within(uint64(len(r.Data))) {
+		return nil
+	}
+	return r.Data[want.Offset:][:want.Size]
+}
+
 // checkOverlap refuses a copy within one process that would read bytes it had
 // already written. A copy of a range onto itself is harmless.
 func (s *server) checkOverlap(op *transport.Op) error {
-	r := s.regions.Find(op.Remote.ID)
-	if r == nil || !op.Remote.Within(uint64(len(r.Data))) {
-		return nil
-	}
-	local, remote := spanOf(op.Local), spanOf(r.Data[op.Remote.Offset:][:op.Remote.Size])
+	local, remote := spanOf(op.Local), spanOf(s.memoryOf(&op.Remote))
 	if local != remote && local.overlaps(remote) {
 		return invalid("data race: the local memory %v overlaps the buffer's own %v", local, remote)
 	}

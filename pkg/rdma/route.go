@@ -7,22 +7,24 @@ import (
 	"sync"
 	"time"
 
+	"monarch_rdma/internal/counter"
 	"monarch_rdma/internal/fault"
 	"monarch_rdma/internal/flight"
 	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/stage"
 	"monarch_rdma/internal/transport"
 	"monarch_rdma/internal/wire"
 	"monarch_rdma/pkg/verbs"
 )
 
 // routeOrder is the transports, best first.
-var routeOrder = [...]wire.Routes{wire.Memory, wire.Verbs, wire.TCP}
+var routeOrder = [...]wire.Routes{wire.Mapped, wire.Memory, wire.Verbs, wire.TCP}
 
 // routes returns the transports that this process has and allows.
 func (m *Manager) routes() (routes wire.Routes) {
 	s := m.settings.Load()
 	if !s.DisableMemoryTransport {
-		routes |= wire.Memory
+		routes |= wire.Memory | wire.Mapped
 	}
 	if !s.DisableIbverbs && !s.Encrypt && m.verbs.Available() {
 		routes |= wire.Verbs
@@ -36,8 +38,10 @@ func (m *Manager) routes() (routes wire.Routes) {
 // peer is the routes to one owner.
 type peer struct {
 	*link.Peer
-	manager *Manager
-	dials   [len(routeOrder)]flight.Flight
+	manager  *Manager
+	counters *counter.Client
+	stages   *stage.Client
+	dials    [len(routeOrder)]flight.Flight
 
 	mu        sync.Mutex
 	conns     [len(routeOrder)]transport.Conn
@@ -80,7 +84,9 @@ func (p *peer) pardon(began time.Time) bool {
 }
 
 func newPeer(m *Manager, owner *wire.Owner) *peer {
-	return &peer{Peer: link.NewPeer(owner, m.settings.Load().Encrypt), manager: m}
+	p := &peer{Peer: link.NewPeer(owner, m.settings.Load().Encrypt), manager: m}
+	p.counters, p.stages = counter.NewClient(p.Peer), stage.NewClient(p.Peer, p.move)
+	return p
 }
 
 // choice is the state of choosing a route for some operations.
@@ -209,6 +215,8 @@ func (p *peer) close() {
 			conn.Close()
 		}
 	}
+	p.counters.Close()
+	p.stages.Close()
 	p.Close()
 }
 

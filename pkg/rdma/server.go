@@ -5,9 +5,11 @@ import (
 	"log/slog"
 	"sync"
 
+	"monarch_rdma/internal/counter"
 	"monarch_rdma/internal/fault"
 	"monarch_rdma/internal/link"
 	"monarch_rdma/internal/region"
+	"monarch_rdma/internal/stage"
 	"monarch_rdma/internal/wire"
 	"monarch_rdma/pkg/shm"
 	"monarch_rdma/pkg/tcp"
@@ -18,6 +20,8 @@ import (
 type server struct {
 	regions  *region.Table
 	listener *link.Listener
+	counters *counter.Server
+	stages   *stage.Server
 	routes   wire.Routes // those that it can serve
 	closers  []func()
 	closing  sync.Once
@@ -45,20 +49,29 @@ func (m *Manager) serve() (*server, error) {
 	}
 
 	s := &server{regions: region.NewTable()}
+	s.counters = counter.NewServer(s.regions)
+	s.stages = stage.NewServer(s.regions, func() wire.Routes { return s.routes & m.routes() &^ wire.Mapped })
 	services := map[wire.Service]link.Service{
-		wire.ControlService: link.Control(map[wire.Method]link.Method{wire.DropMethod: s.answerDrop}),
+		wire.ControlService: link.Control(map[wire.Method]link.Method{wire.DropMethod: s.answerDrop, wire.WaitMethod: s.counters.AnswerWait}),
+		wire.GateService:    s.counters.GateService(),
+		wire.StageService:   s.stages.Service(),
 	}
 	add := func(route wire.Routes, id wire.Service, t exporter) {
 		s.routes |= route
 		s.regions.Export(t)
 		services[id] = t.Service()
 	}
+	add(0, wire.CounterService, s.counters)
 	add(wire.TCP, wire.TCPService, tcp.NewServer(s.regions, func() bool { return !m.settings.Load().DisableTCPFallback }))
 	add(wire.Verbs, wire.VerbsService, verbs.NewServer(m.verbs, s.regions, func() bool { return m.routes()&wire.Verbs != 0 }))
 	memory, memoryErr := shm.NewServer()
 	if memoryErr == nil {
 		add(wire.Memory, wire.MemoryService, memory)
 		s.closers = append(s.closers, memory.Close)
+	}
+	if mapped, err := shm.NewMappedServer(s.regions); err == nil {
+		add(wire.Mapped, wire.MappedService, mapped)
+		s.closers = append(s.closers, mapped.Close)
 	}
 	if s.listener, err = link.Listen(binding, services); err != nil {
 		s.free()

@@ -12,6 +12,7 @@ import (
 
 	"monarch_rdma/internal/fault"
 	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/latch"
 	"monarch_rdma/internal/wire"
 )
 
@@ -24,10 +25,14 @@ type Transfer struct {
 	manager    *Manager
 	operations int
 	timeout    time.Duration
-	ended      atomic.Bool
+	inner      bool // it is a step of another, which counts its failures
+	ended      latch.Latch
+	routes     atomic.Uint32 // those used
+	value      int64         // written under a hold
 
 	mu        sync.Mutex
-	open      int // holds not yet released; it ends with the last
+	open      int    // holds not yet released; it ends with the last
+	then      func() // runs, under a hold, once all else has succeeded
 	legs      []*leg
 	failures  []Failure
 	cause     error // why it was aborted
@@ -60,7 +65,7 @@ func (m *Manager) newTransfer(operations int, timeout time.Duration) (*Transfer,
 func (t *Transfer) detach() {
 	t.mu.Lock()
 	wanted := true
-	if t.open > 1 {
+	if t.open > 1 || t.then != nil {
 		t.timer = time.AfterFunc(t.timeout, t.expire)
 		wanted = t.manager.track(t)
 	}
@@ -92,8 +97,20 @@ func (t *Transfer) unlockAndRelease() {
 		t.mu.Unlock()
 		return
 	}
+	if then := t.then; then != nil && len(t.failures) == 0 {
+		t.then, t.open = nil, 1
+		t.mu.Unlock()
+		then()
+		t.release()
+		return
+	}
 	if len(t.failures) > 0 {
-		slices.SortFunc(t.failures, func(a, b Failure) int { return cmp.Compare(a.Index, b.Index) })
+		// A tensor is many ranges, and one failure.
+		slices.SortStableFunc(t.failures, func(a, b Failure) int { return cmp.Compare(a.Index, b.Index) })
+		t.failures = slices.CompactFunc(t.failures, func(a, b Failure) bool { return a.Index == b.Index })
+		if !t.inner {
+			t.manager.countFailures(t.failures)
+		}
 		t.err = &TransferError{t.operations, t.failures}
 	}
 	if t.timer != nil {
@@ -103,7 +120,7 @@ func (t *Transfer) unlockAndRelease() {
 	if t.cancel != nil {
 		t.cancel(nil)
 	}
-	t.ended.Store(true)
+	t.ended.Set()
 	if t.done != nil {
 		close(t.done)
 	}
@@ -127,15 +144,37 @@ func (t *Transfer) context() context.Context {
 	return t.ctx
 }
 
-// perform makes f, in a goroutine, the transfer's one operation.
-func (t *Transfer) perform(operation string, owner *wire.Owner, f func(context.Context) error) {
+// spawn runs f in a goroutine, under a hold of its own.
+func (t *Transfer) spawn(f func(context.Context) []Failure) {
 	t.hold()
 	go func() {
-		var err error
-		defer func() { t.conclude(operation, owner, err) }()
-		defer guard.Catch(&err)
-		err = f(t.context())
+		var failures []Failure
+		var panicked error
+		defer func() {
+			if panicked != nil {
+				failures = []Failure{{Err: panicked}}
+			}
+			t.release(failures...)
+		}()
+		defer guard.Catch(&panicked)
+		failures = f(t.context())
 	}()
+}
+
+// perform makes f the transfer's one operation, and releases the caller's hold.
+// If f fails as an inner transfer did, so does this one.
+func (t *Transfer) perform(operation string, owner *wire.Owner, f func(context.Context) error) {
+	t.spawn(func(ctx context.Context) []Failure {
+		err := f(ctx)
+		if batch, ok := errors.AsType[*TransferError](err); ok {
+			t.operations = batch.Operations
+			return batch.Failures
+		}
+		if err == nil {
+			return nil
+		}
+		return []Failure{t.manager.failure(operation, owner, err)}
+	})
 	t.detach()
 }
 
@@ -144,15 +183,27 @@ func (t *Transfer) conclude(operation string, owner *wire.Owner, err error) {
 	if err == nil {
 		t.release()
 	} else {
-		t.release(Failure{Operation: operation, Owner: owner.String(), Err: t.manager.elaborate(err, owner)})
+		t.release(t.manager.failure(operation, owner, err))
 	}
+}
+
+func (m *Manager) failure(operation string, owner *wire.Owner, err error) Failure {
+	return Failure{Operation: operation, Owner: owner.String(), Err: m.elaborate(err, owner)}
+}
+
+func (t *Transfer) aborted() bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.cause != nil
 }
 
 // elaborate adds to a timeout what is known of its cause.
 func (m *Manager) elaborate(err error, owner *wire.Owner) error {
 	if fault.KindOf(err) == fault.Timeout {
-		if trouble := m.peer(owner).Trouble(); trouble != nil {
-			return fault.Errorf(fault.Timeout, "%w (%v)", err, trouble)
+		if p, ok := m.peers.Load(owner.Instance); ok {
+			if trouble := p.(*peer).Trouble(); trouble != nil {
+				return fault.Errorf(fault.Timeout, "%w (%v)", err, trouble)
+			}
 		}
 	}
 	return err
@@ -161,7 +212,7 @@ func (m *Manager) elaborate(err error, owner *wire.Owner) error {
 // abort fails whatever has not been done. The transfer ends once its memory is safe.
 func (t *Transfer) abort(cause error) {
 	t.mu.Lock()
-	if t.cause != nil || t.ended.Load() {
+	if t.cause != nil || t.ended.IsSet() {
 		t.mu.Unlock()
 		return
 	}
@@ -182,14 +233,22 @@ func (t *Transfer) Cancel() { t.abort(context.Canceled) }
 // Err returns nil until the transfer has ended, and then its outcome: nil or a
 // [*TransferError].
 func (t *Transfer) Err() error {
-	if !t.ended.Load() {
+	if !t.ended.IsSet() {
 		return nil
 	}
 	return t.err
 }
 
+// Value returns the result of a transfer that has one, once it has succeeded.
+func (t *Transfer) Value() int64 {
+	if !t.Ended() {
+		return 0
+	}
+	return t.value
+}
+
 // Ended reports whether the transfer has ended.
-func (t *Transfer) Ended() bool { return t.ended.Load() }
+func (t *Transfer) Ended() bool { return t.ended.IsSet() }
 
 // Done returns a channel that is closed when the transfer has ended.
 func (t *Transfer) Done() <-chan struct{} {
@@ -197,7 +256,7 @@ func (t *Transfer) Done() <-chan struct{} {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.done == nil {
-		if t.done = make(chan struct{}); t.ended.Load() {
+		if t.done = make(chan struct{}); t.ended.IsSet() {
 			close(t.done)
 		}
 	}
@@ -208,7 +267,7 @@ func (t *Transfer) Done() <-chan struct{} {
 // not block.
 func (t *Transfer) AfterEnd(f func()) {
 	t.mu.Lock()
-	if !t.ended.Load() {
+	if !t.ended.IsSet() {
 		t.callbacks = append(t.callbacks, f)
 		t.mu.Unlock()
 		return
@@ -230,7 +289,7 @@ func (t *Transfer) help(limit time.Duration) {
 	}
 }
 
-// Poll waits up to limit, and reports whether the transfer has ended. If not,
+// Poll blocks this thread for up to limit, and reports whether the transfer has ended. If not,
 // it goes on.
 func (t *Transfer) Poll(limit time.Duration) bool {
 	if t.Ended() {
@@ -238,14 +297,7 @@ func (t *Transfer) Poll(limit time.Duration) bool {
 	}
 	start := time.Now()
 	t.help(limit)
-	if left := limit - time.Since(start); left > 0 && !t.Ended() {
-		timer := time.NewTimer(left)
-		defer timer.Stop()
-		select {
-		case <-t.Done():
-		case <-timer.C:
-		}
-	}
+	t.ended.Wait(limit - time.Since(start))
 	return t.Ended()
 }
 

@@ -25,6 +25,7 @@ type call struct {
 type leased struct {
 	*transport.Piece
 	entry   *entry
+	mapped  []byte // all of its operation's remote range, if that is mapped here
 	address uintptr
 }
 

@@ -19,14 +19,32 @@ import (
 	"monarch_rdma/internal/wire"
 )
 
-// NewDialer returns the holder's side. Its connections share one pool of threads.
-func NewDialer() transport.Dialer {
+// NewDialers returns the holder's side of the two ways: mapping an owner's
+// segments, and copying from any of its memory. They share one pool of threads.
+func NewDialers() (mapping, copying transport.Dialer) {
 	copiers := newPool()
+	return newDialer(wire.MappedService, copiers, func() way { return new(Mapped) }),
+		newDialer(wire.MemoryService, copiers, func() way { return new(conn) })
+}
+
+// way is a connection before its handshake.
+type way interface {
+	transport.Conn
+	open(owner *wire.Owner, stream *link.Stream, copiers *pool)
+	handshake() error
+	watch() // returns once the stream has ended and the connection is freed
+}
+
+func (s *session) open(owner *wire.Owner, stream *link.Stream, copiers *pool) {
+	s.owner, s.stream, s.copiers = owner, stream, copiers
+}
+
+func newDialer(service wire.Service, copiers *pool, newWay func() way) transport.Dialer {
 	return func(ctx context.Context, peer *link.Peer) (transport.Conn, error) {
 		// An owner that dies during the handshake shows as gone on the next try.
 		for tries := 1; ; tries++ {
-			c, err := dial(ctx, peer, copiers)
-			switch {
+			c := newWay()
+			switch err := dial(ctx, peer, service, copiers, c); {
 			case err == nil:
 				return c, nil
 			case fault.KindOf(err) != fault.Failed || fd.Exhausted(err) || ctx.Err() != nil:
@@ -43,24 +61,24 @@ func unavailable(format string, args ...any) error {
 	return fault.Errorf(fault.Unavailable, format, args...)
 }
 
-func dial(ctx context.Context, peer *link.Peer, copiers *pool) (*conn, error) {
+func dial(ctx context.Context, peer *link.Peer, service wire.Service, copiers *pool, c way) error {
 	switch {
 	case !peer.SameHost():
-		return nil, unavailable("the owner is on another host")
+		return unavailable("the owner is on another host")
 	case !peer.SameSite():
-		return nil, unavailable("the owner is in another network namespace")
+		return unavailable("the owner is in another network namespace")
 	}
-	stream, err := peer.Dial(ctx, wire.MemoryService, link.UnixPath)
+	stream, err := peer.Dial(ctx, service, link.UnixPath)
 	if errors.Is(err, link.ErrGone) {
 		if stream, err = peer.Dial(ctx, wire.ControlService, link.TCPPath); err == nil {
 			stream.Close()
-			return nil, unavailable("the owner's unix socket is not visible here")
+			return unavailable("the owner's unix socket is not visible here")
 		}
 	}
 	if err != nil {
-		return nil, err
+		return err
 	}
-	c := &conn{owner: peer.Owner, stream: stream, copiers: copiers}
+	c.open(peer.Owner, stream, copiers)
 	stop := context.AfterFunc(ctx, stream.Shutdown)
 	err = c.handshake()
 	if !stop() {
@@ -68,13 +86,10 @@ func dial(ctx context.Context, peer *link.Peer, copiers *pool) (*conn, error) {
 	}
 	if err != nil {
 		c.Close()
-		return nil, err
+		return err
 	}
-	guard.Go(func() {
-		stream.AwaitHangup()
-		c.fail(c.gone())
-	})
-	return c, nil
+	guard.Go(c.watch)
+	return nil
 }
 
 func (c *conn) handshake() (err error) {
@@ -95,19 +110,7 @@ func (c *conn) handshake() (err error) {
 	if _, err := c.stream.Write(c.secret[:]); err != nil {
 		return err
 	}
-	file, err := c.stream.ReceiveFD()
-	if err != nil {
-		return err
-	}
-	defer fd.Close(file)
-	if c.board, err = mapBoard(file, true); err != nil {
-		return err
-	}
-	listing, err := c.stream.ReceiveFD()
-	if err == nil {
-		c.directory = &directory{file: listing}
-	}
-	return err
+	return c.receiveLeases()
 }
 
 // probe tries both system calls on the canary, and learns its secret.

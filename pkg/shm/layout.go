@@ -1,6 +1,8 @@
 // Package shm is the same-host route: the holder copies straight between the
 // two processes' memory with process_vm_readv and process_vm_writev.
 //
+// Memory that the owner took from a Segment, the holder maps and copies itself.
+//
 // The owner takes no part in a transfer, so the two agree through shared
 // memory. The owner lists its buffers in a directory. A holder writes the slots
 // that it is about to touch on its board, and then checks the directory again;

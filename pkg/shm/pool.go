@@ -90,5 +90,5 @@ func (p *pool) copyOnce(job *transport.Job) {
 		min(max(job.Size/uint64(shares), minCall), maxCall), min(max(len(job.Ops)/shares, 64), maxPieces))
 	p.mu.Unlock()
 	defer p.mu.Lock()
-	job.Carrier.(*conn).finish(job, call)
+	finish(job, call)
 }

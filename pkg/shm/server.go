@@ -5,38 +5,32 @@ import (
 	"encoding/binary"
 	"fmt"
 	"io"
-	"sync"
 	"time"
 
-	"monarch_rdma/internal/fd"
 	"monarch_rdma/internal/link"
-	"monarch_rdma/internal/memfd"
 	"monarch_rdma/internal/region"
 	"monarch_rdma/internal/transport"
 	"monarch_rdma/internal/wire"
 )
 
-// Server is the owner's side: it keeps the directory and watches the boards.
+// Server is the owner's side for holders that may trace it.
 type Server struct {
-	canary    *canary
-	directory *directory
-
-	mu     sync.RWMutex
-	boards map[*board]struct{}
+	*leases
+	canary *canary
 }
 
 // NewServer returns a server with an empty directory.
 func NewServer() (*Server, error) {
-	file, err := memfd.Create("directory", directorySize)
+	l, err := newLeases()
 	if err != nil {
 		return nil, err
 	}
-	s := &Server{directory: &directory{file: file, writable: true}, boards: map[*board]struct{}{}}
-	if s.canary, err = mapCanary(); err != nil {
-		s.directory.close()
+	c, err := mapCanary()
+	if err != nil {
+		l.directory.close()
 		return nil, err
 	}
-	return s, nil
+	return &Server{l, c}, nil
 }
 
 // Close frees the server, once its regions are released and its streams ended.
@@ -59,47 +53,18 @@ func (s *Server) Publish(r *region.Region) error {
 	return nil
 }
 
-// Revoke implements [region.Exporter]. A copy cannot be interrupted, so it
-// waits for each holder to finish it or die.
+// Revoke implements [region.Exporter].
 func (s *Server) Revoke(r *region.Region, _ time.Duration) bool {
-	if r.Offers&wire.Memory == 0 {
-		return true
-	}
-	if e, err := s.directory.entry(r.ID.Slot()); err == nil {
-		e.id.Store(0)
-	}
-	s.mu.RLock()
-	defer s.mu.RUnlock()
-	for b := range s.boards {
-		if b.lists(r.ID.Slot()) {
-			return false
-		}
-	}
-	return true
+	return r.Offers&wire.Memory == 0 || s.revoke(r.ID.Slot())
 }
 
-// Service admits holders. A holder's leases count for as long as its stream
-// lasts, and the kernel closes that only after its last thread has left its
-// last system call.
-func (s *Server) Service() link.Service { return link.Service{Serve: s.serve} }
-
-func (s *Server) serve(stream *link.Stream) {
-	if !stream.Unix || !s.challenge(stream) {
-		return
-	}
-	file, err := memfd.Create("board", int64(boardSize))
-	if err != nil {
-		return
-	}
-	b, err := mapBoard(file, false)
-	if err == nil {
-		defer s.watch(b)()
-		err = stream.SendFD(file)
-	}
-	fd.Close(file)
-	if err == nil && stream.SendFD(s.directory.file) == nil {
-		stream.AwaitHangup()
-	}
+// Service admits holders.
+func (s *Server) Service() link.Service {
+	return link.Service{Serve: func(stream *link.Stream) {
+		if stream.Unix && s.challenge(stream) {
+			s.admit(stream, stream.AwaitHangup)
+		}
+	}}
 }
 
 // challenge reports whether the holder can read this process's memory.
@@ -110,16 +75,4 @@ func (s *Server) challenge(stream *link.Stream) bool {
 	var answer [len(canary{}.secret)]byte
 	_, err := io.ReadFull(stream, answer[:])
 	return err == nil && subtle.ConstantTimeCompare(answer[:], s.canary.secret[:]) == 1
-}
-
-func (s *Server) watch(b *board) (stop func()) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.boards[b] = struct{}{}
-	return func() {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		delete(s.boards, b)
-		b.close()
-	}
 }

@@ -15,6 +15,7 @@ from ._backend import (
     is_ibverbs_available,
     is_rdma_available,
     pt_cuda_allocator_compatibility,
+    stats,
 )
 from ._buffer import RDMABuffer
 from ._errors import (
@@ -30,6 +31,10 @@ from ._errors import (
 )
 from ._future import Future
 from ._settings import configure, configured
+from ._shared import shared_bytes, shared_empty
+from ._signal import RDMASignal
+from ._state_dict import StateDictBuffer
+from ._tensor import TensorBuffer
 
 __all__ = [
     "BufferDroppedError",
@@ -39,10 +44,13 @@ __all__ = [
     "RDMABuffer",
     "RDMAError",
     "RDMAReadTransferWarning",
+    "RDMASignal",
     "RDMATcpFallbackWarning",
     "RDMATimeoutError",
     "RDMAUnavailableError",
     "RDMAWriteTransferWarning",
+    "StateDictBuffer",
+    "TensorBuffer",
     "UnsupportedTypeError",
     "configure",
     "configured",
@@ -50,6 +58,9 @@ __all__ = [
     "is_ibverbs_available",
     "is_rdma_available",
     "pt_cuda_allocator_compatibility",
+    "shared_bytes",
+    "shared_empty",
+    "stats",
 ]
 
 # Pickles name a class by its module, and have to outlast any move of a private one.

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from . import _runtime
 from ._buffer import RDMABuffer
 from ._errors import UnsupportedTypeError, checked, refusal
-from ._future import Future, begin
-from ._memory import LocalMemory, locate
+from ._future import Future, begin, begin_valued
+from ._handle import pack, pack_handles
+from ._memory import LocalMemory, Location, is_instance, locate
+from ._signal import RDMASignal
 from ._storage import Guard, backing_of
+from ._tensor import TensorBuffer
 
 if TYPE_CHECKING:
     from ._core_type import Core
@@ -18,6 +22,11 @@ if TYPE_CHECKING:
 # Guarding a storage costs about as much as moving 64 KiB. So a submit guards all of a few
 # storages, and of many only the large ones.
 _FEW, _LARGE = 64, 64 << 10
+
+_How: TypeAlias = "bool | tuple[str, bytes]"
+"""Whether a flat operation reads; or else the native function that adds it, and its details."""
+
+_NOTHING: Location = (0, 0, memoryview(b""), 0)
 
 
 class RDMAAction:
@@ -37,50 +46,128 @@ class RDMAAction:
 
     def __init__(self) -> None:
         # Six items for each operation, flat so that the collector has no more objects to visit:
-        # whether it reads, its handle, and its local memory's keeper, base, offset and size.
+        # how it is added, its handle, and its local memory's keeper, base, offset and size.
         self._operations: list[Any] = []
         self._storages: _Storages | None = None
         self._core: Core | None = None
         self._bind()
 
-    def read_remote(self, dst: LocalMemory, src: RDMABuffer) -> RDMAAction:
-        """Adds a copy of `src` into the first `src.size()` bytes of `dst`."""
-        return self._add(True, src, dst)
+    def read_remote(
+        self,
+        dst: LocalMemory,
+        src: RDMABuffer | TensorBuffer,
+        *,
+        dim: int = 0,
+        dst_index: Any = None,
+        src_index: Any = None,
+    ) -> RDMAAction:
+        """Adds a copy of an RDMABuffer to the start of `dst`, or of a TensorBuffer to a tensor of its shape.
 
-    def write_remote(self, dst: RDMABuffer, src: LocalMemory) -> RDMAAction:
-        """Adds a copy of `src` to the start of `dst`."""
-        return self._add(False, dst, src)
+        For a TensorBuffer, index lists gather and scatter: `dst[dst_index] = src[src_index]` along `dim`.
+        """
+        if src_index is None and dst_index is None and isinstance(src, RDMABuffer):
+            return self._add(True, src._handle, locate(dst, True))
+        return self._add_tensor(True, src, dst, dim, dst_index, src_index)
+
+    def write_remote(
+        self,
+        dst: RDMABuffer | TensorBuffer,
+        src: LocalMemory,
+        *,
+        dim: int = 0,
+        dst_index: Any = None,
+        src_index: Any = None,
+    ) -> RDMAAction:
+        """The reverse of `read_remote`."""
+        if src_index is None and dst_index is None and isinstance(dst, RDMABuffer):
+            return self._add(False, dst._handle, locate(src, False))
+        return self._add_tensor(False, dst, src, dim, src_index, dst_index)
+
+    def fetch_add(self, src: RDMABuffer | TensorBuffer, dst: LocalMemory, add: int) -> RDMAAction:
+        """Adds an atomic addition to the first 8 bytes of `src`. Their old value goes to the start of `dst`."""
+        return self._add_atomic(src, dst, add)
+
+    def compare_and_swap(self, src: RDMABuffer | TensorBuffer, dst: LocalMemory, compare: int, swap: int) -> RDMAAction:
+        """`fetch_add` for an atomic that stores `swap` if the old value is `compare`."""
+        return self._add_atomic(src, dst, compare, swap)
+
+    def signal(self, signal: RDMASignal, add: int = 1) -> RDMAAction:
+        """Adds to a signal after every other operation has landed, and not at all if one fails."""
+        if not isinstance(signal, RDMASignal):
+            raise UnsupportedTypeError(f"expected an RDMASignal, not {type(signal).__name__}")
+        return self._add(("AddSignal", _words(add)), signal._counter._handle, _NOTHING)
 
     def submit(self, *, timeout: float = 60) -> Future[None]:
         """Starts the operations added so far, after any earlier submit has ended."""
-        core = self._bind()
-        if self._storages is None or self._storages.count != len(self._operations):
-            self._storages = _Storages(self._operations)
-        if self._storages.moved():
-            self._rebuild(core)
-            self._storages = _Storages(self._operations)
-        future: Future[None] = begin(core, core.Submit, timeout, (self._id,), self._operations)
+        return self._submit(timeout, None)
+
+    def _submit(self, timeout: float, result: Callable[[], Any] | None) -> Future[Any]:
+        core, storages = self._ready()
+        future = begin(core, core.Submit, timeout, (self._id,), self._operations, result)
         if future._ticket:
-            future._keep((self._operations, list(map(Guard, self._storages.worth_guarding))))
+            future._keep((self._operations, storages.guards()))
         return future
 
-    def _add(self, read: bool, remote: RDMABuffer, local: LocalMemory) -> RDMAAction:
-        if not isinstance(remote, RDMABuffer):
-            raise UnsupportedTypeError(f"the remote side must be an RDMABuffer, not {type(remote).__name__}")
+    def _submit_versioned(self, write: bool, versions: Sequence[RDMABuffer], timeout: float) -> Future[int]:
+        (core, storages), handles = self._ready(), pack_handles(versions)
+        future = begin_valued(core, core.SubmitVersioned, timeout, (self._id, write, id(handles)), self)
+        future._keep((self, storages.guards()))
+        return future
+
+    def _ready(self) -> tuple[Core, _Storages]:
+        """Checks that the local memory is still where Go takes it to be."""
+        core, storages = _runtime.core, self._storages
+        if core is None or core is not self._core:
+            core, storages = self._bind(), None
+        if storages is None or storages.count != len(self._operations):
+            self._storages = storages = _Storages(self._operations)
+        for storage, base, end in storages.places:
+            if storage.data_ptr() != base or storage.nbytes() < end:
+                self._rebuild(core)
+                return core, _Storages(self._operations)
+        return core, storages
+
+    def _add(self, how: _How, handle: bytes, location: Location) -> RDMAAction:
         core = _runtime.core
         if core is None or core is not self._core:
             core = self._bind()
-        handle, result = remote._handle, 0
-        address, size, memory, base = locate(local, read)
-        backing = backing_of(memory) if _runtime.registers else 0
+        address, size, memory, base = location
+        backing, result = backing_of(memory) if _runtime.registers else 0, 0
         try:
-            result = (core.AddRead if read else core.AddWrite)(self._id, id(handle), address, size, backing)
+            if how is True:
+                result = core.AddRead(self._id, id(handle), address, size, backing)
+            else:
+                result = _call(core, how, (self._id, id(handle), address, size, backing))
         finally:
             if not result:  # after Ctrl-C too, when Go may have taken it
-                self._operations += (read, handle, memory, base, address - base, size)
+                self._operations += (how, handle, memory, base, address - base, size)
         if result:
             raise refusal(core, result)
         return self
+
+    def _add_tensor(self, read: bool, remote: object, local: Any, dim: int = 0, *indexes: Any) -> RDMAAction:
+        if isinstance(remote, RDMABuffer):
+            raise ValueError("index lists need a TensorBuffer: an RDMABuffer has no dimensions")
+        if not isinstance(remote, TensorBuffer):
+            raise _not_remote(remote)
+        before = len(self._operations)
+        try:
+            for handle, details, location in remote._additions(read, local, dim, *indexes or (None, None)):
+                self._add(("AddTensor", details), handle, location)
+        except ValueError:
+            if len(self._operations) > before:  # earlier shards were taken
+                self._operations = self._operations[:before]
+                self._rebuild(self._bind())
+            raise
+        return self
+
+    def _add_atomic(self, remote: object, local: Any, *operands: int) -> RDMAAction:
+        word = remote._word() if isinstance(remote, TensorBuffer) else remote
+        if not isinstance(word, RDMABuffer):
+            raise _not_remote(remote)
+        if getattr(local, "ndim", 1) == 0 and hasattr(local, "reshape") and not is_instance(local, "numpy", "generic"):
+            local = local.reshape(1)
+        return self._add(("AddAtomic", _words(*operands)), word._handle, locate(local, True))
 
     def _bind(self) -> Core:
         """Makes the action in Go: at first, and again in a forked child."""
@@ -94,15 +181,14 @@ class RDMAAction:
         action = core.NewAction()
         operations: list[Any] = []
         try:
-            for index, (read, handle, memory, base, offset, size) in enumerate(_rows(self._operations)):
+            for index, (how, handle, memory, base, offset, size) in enumerate(_rows(self._operations)):
                 if type(memory) is not memoryview:
                     base = memory.data_ptr()
                     if size and offset + size > memory.nbytes():
                         raise ValueError(f"the tensor of operation {index} has lost its memory to a resize")
                 backing = backing_of(memory) if _runtime.registers else 0
-                add = core.AddRead if read else core.AddWrite
-                checked(core, add(action, id(handle), base + offset, size, backing))
-                operations += (read, handle, memory, base, offset, size)
+                checked(core, _call(core, how, (action, id(handle), base + offset, size, backing)))
+                operations += (how, handle, memory, base, offset, size)
         except BaseException:
             core.FreeAction(action)
             raise
@@ -121,6 +207,24 @@ class RDMAAction:
         return f"<RDMAAction of {len(self._operations) // 6} operations>"
 
 
+def _call(core: Core, how: _How, arguments: tuple[int, int, int, int, int]) -> int:
+    if isinstance(how, tuple):
+        return int(getattr(core, how[0])(*arguments, id(how[1])))
+    return (core.AddRead if how else core.AddWrite)(*arguments)
+
+
+def _not_remote(remote: object) -> UnsupportedTypeError:
+    return UnsupportedTypeError(f"the remote side must be an RDMABuffer or a TensorBuffer, not {type(remote).__name__}")
+
+
+def _words(*values: int) -> bytes:
+    """Takes signed and unsigned 64-bit numbers alike."""
+    for value in values:
+        if not hasattr(value, "__index__") or not -(2**63) <= operator.index(value) < 2**64:
+            raise ValueError(f"{value!r} is not a 64-bit integer")
+    return pack((operator.index(value) + 2**63) % 2**64 - 2**63 for value in values)
+
+
 def _rows(operations: list[Any]) -> Iterator[tuple[Any, ...]]:
     return zip(*[iter(operations)] * 6, strict=True)
 
@@ -136,8 +240,8 @@ class _Storages:
             if size and type(memory) is not memoryview:
                 by_id[id(memory)] = memory
                 ends[id(memory), base] = max(ends.get((id(memory), base), 0), offset + size)
-        self._places = [(by_id[key], base, end) for (key, base), end in ends.items()]
-        self.worth_guarding = [s for s in by_id.values() if len(by_id) <= _FEW or s.nbytes() >= _LARGE]
+        self.places = [(by_id[key], base, end) for (key, base), end in ends.items()]
+        self._worth_guarding = [s for s in by_id.values() if len(by_id) <= _FEW or s.nbytes() >= _LARGE]
 
-    def moved(self) -> bool:
-        return any(storage.data_ptr() != base or storage.nbytes() < end for storage, base, end in self._places)
+    def guards(self) -> list[Guard]:
+        return list(map(Guard, self._worth_guarding))

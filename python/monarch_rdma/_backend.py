@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from typing import Any
 
 from . import _native
 from ._errors import checked, checked_text
@@ -39,3 +40,12 @@ def pt_cuda_allocator_compatibility() -> bool:
     except ImportError:
         return False
     return torch.cuda.is_available()
+
+
+def stats() -> dict[str, Any]:
+    """`buffers`, how many are live here; and as a holder, `operations`, `bytes` and `errors`, each by transport."""
+    import json
+
+    core = _native.load()
+    counts: dict[str, Any] = json.loads(checked_text(core, core.Stats()))
+    return counts

@@ -10,7 +10,7 @@ from . import _native, _runtime
 from ._backend import get_rdma_backend
 from ._errors import RDMATcpFallbackWarning, UnsupportedTypeError, checked, checked_text
 from ._future import Future, begin
-from ._memory import LocalMemory, locate
+from ._memory import LocalMemory, Location, locate
 from ._storage import backing_of, guard
 
 _CONNECT_TIMEOUT = 60
@@ -32,18 +32,22 @@ class RDMABuffer:
     __slots__ = ("__weakref__", "_forks", "_handle", "_size")
 
     def __init__(self, data: LocalMemory, *, readonly: bool = False) -> None:
+        _runtime.core or _runtime.start()  # so that a missing module is the first thing reported
+        self._expose(locate(data, False), readonly, immutable=False, stacklevel=3)
+
+    def _expose(self, location: Location, readonly: bool, immutable: bool, stacklevel: int) -> None:
         global _warned
         core = _runtime.core or _runtime.start()
-        address, size, memory, _ = locate(data, False)
+        address, size, memory, _ = location
         if not _warned and size and core.Backend() == "tcp":
             warnings.warn(
                 "no RDMA device is in use, so transfers to other hosts will go by TCP "
                 "(those within this host do not need one)",
                 RDMATcpFallbackWarning,
-                stacklevel=2,
+                stacklevel=stacklevel,
             )
             _warned = True
-        immutable = isinstance(memory, memoryview) and memory.readonly
+        immutable = immutable or (isinstance(memory, memoryview) and memory.readonly)
         guarded = guard(memory)
         buffer_id, handle = checked_text(core, core.Expose(address, size, bool(readonly), immutable)).split()
         _runtime.exposed[buffer_id] = guarded

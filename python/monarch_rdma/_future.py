@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import array
 import itertools
 import time
 from collections.abc import Callable, Generator
+from sys import modules
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from . import _runtime
@@ -34,6 +36,7 @@ class Future(Generic[T]):
     _memory: object = None  # what the operation uses
     _error: Exception | None = None
     _value: Any = None
+    _cell: Any = None  # where Go writes its results
     _callbacks: list[Callable[[Future[T]], object]] | None = None
     _on_success: Callable[[], Any] | None = None  # gives the value; may run twice
 
@@ -185,6 +188,7 @@ def begin(
     arguments: tuple[int, ...],
     memory: object = None,
     on_success: Callable[[], T] | None = None,
+    cell: Any = None,
 ) -> Future[T]:
     """Calls one of the native functions that take a ticket, keeping `memory` until the end."""
     if type(timeout) not in (int, float) or not 0 < timeout < 1_000_000_000:
@@ -197,12 +201,15 @@ def begin(
     if on_success:
         future._on_success = on_success
     try:
-        state = start(ticket, timeout, *arguments)
+        if cell is None and "opentelemetry.sdk" not in modules:
+            state = start(ticket, timeout, *arguments)
+        else:
+            state = _start_observed(core, start, future, (ticket, timeout, *arguments), cell)
     except BaseException:
         future._on_success = None  # it may never have started
         future.done()
         raise
-    if state == _SUCCEEDED and not on_success:
+    if state == _SUCCEEDED and not on_success and not future._callbacks:
         future._ticket, future._memory = 0, None
         del pending[ticket]
     elif state < 0:
@@ -211,3 +218,31 @@ def begin(
     elif state != _PENDING:
         future._settle(core, state)
     return future
+
+
+def begin_valued(
+    core: Core, start: Callable[..., int], timeout: float, arguments: tuple[int, ...], memory: object = None
+) -> Future[int]:
+    """`begin` for an operation whose result is a number."""
+    cell = _new_cell()
+    return begin(core, start, timeout, arguments, memory, lambda: cell[0], cell)
+
+
+def _new_cell() -> array.array[int]:
+    return array.array("q", (0, 0))
+
+
+def _start_observed(
+    core: Core, start: Callable[..., int], future: Future[Any], arguments: tuple[Any, ...], cell: Any
+) -> int:
+    future._cell = cell = cell or _new_cell()
+    if "opentelemetry.sdk" in modules:
+        from . import _telemetry
+
+        if end := _telemetry.watch(start.__name__, cell):
+            future._callbacks = [end]
+    try:
+        core.Observe(arguments[0], cell.buffer_info()[0])
+        return start(*arguments)
+    finally:
+        core.Observe(arguments[0], 0)

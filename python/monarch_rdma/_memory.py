@@ -46,22 +46,32 @@ def is_instance(data: object, module: str, name: str) -> bool:
 def _locate_tensor(tensor: torch.Tensor) -> Location:
     import torch
 
-    if problem := _obstacle(tensor):
-        raise ValueError(f"cannot transfer {problem}")
+    check_tensor(tensor)
     if tensor.dim() != 1 or not tensor.is_contiguous():
         raise _not_flat("tensor", tuple(tensor.shape), tensor.stride(), "tensor.view(-1)")
+    location = storage_of(tensor, tensor.nbytes)
+    _tensor_types.update((torch.Tensor, torch.nn.Parameter))
+    if not tensor.is_complex():
+        _plain_dtypes.add(tensor.dtype)
+    return location
+
+
+def storage_of(tensor: torch.Tensor, size: int) -> Location:
+    """The `size` bytes from a tensor's first element."""
     try:
         # The storage, since a tensor lets go of it when its .data is assigned.
         storage = tensor.untyped_storage()
-        address, size, base = tensor.data_ptr(), tensor.nbytes, storage.data_ptr()
+        address, base = tensor.data_ptr(), storage.data_ptr()
     except RuntimeError as error:
         raise ValueError(f"cannot transfer a {type(tensor).__name__} without storage of its own") from error
     if size and (not base or address + size > base + storage.nbytes()):
         raise ValueError(f"cannot transfer a {type(tensor).__name__} without storage for its {size} bytes")
-    _tensor_types.update((torch.Tensor, torch.nn.Parameter))
-    if not tensor.is_complex():
-        _plain_dtypes.add(tensor.dtype)
     return address, size, storage, base
+
+
+def check_tensor(tensor: torch.Tensor) -> None:
+    if problem := _obstacle(tensor):
+        raise ValueError(f"cannot transfer {problem}")
 
 
 def _obstacle(tensor: torch.Tensor) -> str | None:
@@ -108,7 +118,7 @@ def _locate_buffer(data: LocalMemory, writable: bool) -> Location:
 def _not_flat(what: str, shape: object, strides: object, remedy: str) -> ValueError:
     return ValueError(
         f"expected a 1-D contiguous {what}, not one of shape {shape} and strides {strides}; "
-        f"if it is contiguous, pass {remedy}"
+        f"if it is contiguous, pass {remedy}, or else use TensorBuffer"
     )
 
 

@@ -21,17 +21,19 @@ const poison = 0xee
 type quarantine struct {
 	mu       sync.Mutex
 	held     []guarded
+	frees    []func()
 	breached bool
 }
 
-func (q *quarantine) add(g guarded) {
+func (q *quarantine) add(g guarded, free func()) {
 	copy(g.inner(), bytes.Repeat([]byte{poison}, len(g.inner())))
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if q.held = append(q.held, g); len(q.held) > 32 {
+	if q.held, q.frees = append(q.held, g), append(q.frees, free); len(q.held) > 32 {
 		oldest := q.held[0]
 		q.breached = q.breached || !oldest.intact() || bytes.Count(oldest.inner(), []byte{poison}) != len(oldest.inner())
-		q.held = slices.Delete(q.held, 0, 1)
+		q.frees[0]()
+		q.held, q.frees = slices.Delete(q.held, 0, 1), slices.Delete(q.frees, 0, 1)
 	}
 }
 
@@ -46,8 +48,11 @@ func (q *quarantine) err() error {
 
 // Create exposes a buffer whose memory is poisoned the moment that it is released.
 func (c *Child) Create(e Exposure, b *rdma.Buffer) (err error) {
-	g := newGuarded(pattern(e.Size, e.Seed))
-	*b, err = c.manager.Expose(g.inner(), rdma.OnRelease(func(uint64) { c.quarantine.add(g) }))
+	g, free, err := e.memory(e.Seed)
+	if err != nil {
+		return err
+	}
+	*b, err = c.manager.Expose(g.inner(), rdma.OnRelease(func(uint64) { c.quarantine.add(g, free) }))
 	return err
 }
 
@@ -55,7 +60,8 @@ func (c *Child) Create(e Exposure, b *rdma.Buffer) (err error) {
 type Step struct {
 	Kind    string
 	Buffer  rdma.Buffer
-	Pieces  int // how many operations of one action it is cut into
+	Pieces  int  // how many operations of one action it is cut into
+	Strided bool // as two interleaved tensors instead
 	Seed    uint64
 	Timeout time.Duration
 }
@@ -65,6 +71,7 @@ type Outcome struct {
 	Kinds   []string // of its errors
 	Message string
 	Data    []byte
+	Value   int64
 }
 
 func outcomeOf(err error) (o Outcome) {
@@ -98,7 +105,17 @@ func (c *Child) Do(s Step, o *Outcome) error {
 	size := s.Buffer.Size()
 	local, action := newGuarded(pattern(size, s.Seed)), c.manager.NewAction()
 	defer action.Release()
-	for pieces, i := min(s.Pieces, size), 0; i < pieces; i++ {
+	for parity := 0; s.Strided && parity < min(2, size); parity++ {
+		half := rdma.Layout{Offset: int64(parity), ItemSize: 1, Shape: []int64{int64(size+1-parity) / 2}, Strides: []int64{2}}
+		add := func() error { return action.ReadTensor(local.inner(), half, s.Buffer, half) }
+		if s.Kind == "write" {
+			add = func() error { return action.WriteTensor(s.Buffer, half, local.inner(), half) }
+		}
+		if err := add(); err != nil {
+			return err
+		}
+	}
+	for pieces, i := min(s.Pieces, size), 0; i < pieces && !s.Strided; i++ {
 		from, to := size*i/pieces, size*(i+1)/pieces
 		part, err := s.Buffer.Slice(from, to)
 		if err == nil && s.Kind == "write" {
@@ -113,7 +130,7 @@ func (c *Child) Do(s Step, o *Outcome) error {
 	if *o = outcomeOf(action.Run(ctx)); s.Kind == "read" && o.Kinds == nil {
 		o.Data = bytes.Clone(local.inner())
 	}
-	c.quarantine.add(local)
+	c.quarantine.add(local, func() {})
 	return c.quarantine.err()
 }
 

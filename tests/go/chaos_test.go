@@ -47,6 +47,7 @@ type chaos struct {
 	*testing.T
 	actors  [5]atomic.Pointer[actor]
 	buffers [16]atomic.Pointer[modelled]
+	hub     atomic.Pointer[modelledHub]
 
 	mu    sync.Mutex
 	tally map[string]int
@@ -62,12 +63,15 @@ func TestChaos(t *testing.T) {
 	}
 	var all sync.WaitGroup
 	end := time.Now().Add(*chaosTime)
-	for worker := range uint64(7) {
+	for worker := range uint64(9) {
 		all.Go(func() {
 			for random := rand.New(rand.NewPCG(*chaosSeed, worker)); time.Now().Before(end) && !t.Failed(); {
-				if worker == 0 {
+				switch worker {
+				case 0:
 					c.disturb(random)
-				} else {
+				case 1, 2, 3:
+					c.coordinate(random)
+				default:
 					c.operate(random)
 				}
 			}
@@ -75,7 +79,7 @@ func TestChaos(t *testing.T) {
 	}
 	all.Wait()
 	t.Log(c.tally)
-	for _, expected := range []string{"read", "write", "drop", "freeze", "cut"} {
+	for _, expected := range []string{"read", "write", "drop", "add", "pull", "freeze", "cut"} {
 		assert.Positive(t, c.tally[expected], expected)
 	}
 }
@@ -126,13 +130,14 @@ func (c *chaos) operate(random *rand.Rand) {
 	slot, a := &c.buffers[random.IntN(len(c.buffers))], c.actors[random.IntN(len(c.actors))].Load()
 	b := slot.Load()
 	if b == nil {
-		e := Exposure{Size: 1 + random.IntN(1<<(4+random.IntN(19))), Seed: uint64(random.Uint32())}
+		e := Exposure{Size: 1 + random.IntN(1<<(4+random.IntN(19))), Seed: uint64(random.Uint32()), Shared: random.IntN(3) == 0}
 		if b = (&modelled{owner: a, want: pattern(e.Size, e.Seed)}); c.ask(a, "Create", e, &b.Buffer) && !slot.CompareAndSwap(nil, b) {
 			c.step(a, b, Step{Kind: "drop", Buffer: b.Buffer, Timeout: patience})
 		}
 		return
 	}
 	s := Step{Buffer: b.Buffer, Pieces: 1 + random.IntN(1<<random.IntN(12)), Seed: uint64(random.Uint32()), Timeout: patience}
+	s.Strided = random.IntN(6) == 0
 	if random.IntN(5) == 0 {
 		s.Timeout = time.Duration(1+random.IntN(1<<random.IntN(15))) * time.Microsecond
 	}

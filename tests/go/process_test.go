@@ -78,6 +78,21 @@ type Exposure struct {
 	Size, Count int
 	Seed        uint64 // of the first buffer, and one more for each after it
 	ReadOnly    bool
+	Shared      bool
+}
+
+// memory returns a buffer's first contents, and what frees them.
+func (e Exposure) memory(seed uint64) (g guarded, free func(), err error) {
+	g = newGuarded(pattern(e.Size, seed))
+	if !e.Shared {
+		return g, func() {}, nil
+	}
+	shared, err := rdma.NewShared(len(g))
+	if err != nil {
+		return nil, nil, err
+	}
+	copy(shared.Bytes(), g)
+	return shared.Bytes(), shared.Free, nil
 }
 
 func (c *Child) Expose(e Exposure, buffers *[]rdma.Buffer) error {
@@ -86,7 +101,10 @@ func (c *Child) Expose(e Exposure, buffers *[]rdma.Buffer) error {
 		options = append(options, rdma.ReadOnly())
 	}
 	for i := range uint64(max(e.Count, 1)) {
-		g := newGuarded(pattern(e.Size, e.Seed+i))
+		g, _, err := e.memory(e.Seed + i)
+		if err != nil {
+			return err
+		}
 		b, err := c.manager.Expose(g.inner(), options...)
 		if err != nil {
 			return err

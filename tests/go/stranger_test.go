@@ -20,6 +20,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"monarch_rdma/internal/stride"
 	"monarch_rdma/internal/wire"
 	"monarch_rdma/pkg/rdma"
 )
@@ -114,6 +115,16 @@ func FuzzOwner(f *testing.F) {
 	f.Add(byte(wire.TCPService), anyKey.Append(wire.Header{Kind: wire.Read, Count: 1}.Append(nil)))
 	f.Add(byte(wire.TCPService), append(anyKey.Append(wire.Header{Kind: wire.Write, Count: 1}.Append(nil)), make([]byte, 100)...))
 	f.Add(byte(wire.ControlService), (&wire.Message{Code: byte(wire.DropMethod), Body: anyKey.Append(nil)}).Append(nil))
+	for service, request := range map[wire.Service]wire.Message{
+		wire.CounterService: {Code: byte(wire.AtomicMethod), ID: 1, Body: (&wire.Atomics{All: []wire.Atomic{{Word: anyKey, Operand: 1}}}).Append(nil)},
+		wire.GateService:    {Code: byte(wire.RequestMethod), Body: (&wire.Wait{Counter: anyKey, Write: true}).Append(nil)},
+		wire.MappedService:  {Code: byte(wire.MapMethod), Body: anyKey.Append(nil)},
+		wire.StageService: {Code: byte(wire.UnpackMethod), Body: (&wire.Block{
+			Buffer: anyKey, Shape: []int64{10}, Run: 1, View: stride.View{Strides: []int64{2}},
+		}).Append(nil)},
+	} {
+		f.Add(byte(service), request.Append(nil))
+	}
 	f.Add(byte(wire.VerbsService), (&wire.Message{Code: byte(wire.ListMethod)}).Append(nil))
 	f.Fuzz(func(t *testing.T, service byte, data []byte) {
 		conn := dial(t, "unix", fmt.Sprintf("@monarch_rdma/%x", h.Owner.Instance.Alias())).(*net.UnixConn)

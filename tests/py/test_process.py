@@ -150,9 +150,7 @@ def test_holder_out_of_descriptors_says_so_and_recovers(route, owner, spawn, spa
     holder = spawn(route)
     holder("get_rdma_backend()" + EXHAUST + "for _ in range(spare): os.close(hoard.pop())", spare=spare)
     try:
-        assert holder("read(b), read(RDMABuffer(b'own'), timeout=1)", b=owner.expose(MIB))[0] == pattern(
-            MIB
-        )
+        assert holder("read(b), read(RDMABuffer(b'own'), timeout=1)", b=owner.expose(MIB))[0] == pattern(MIB)
     except RDMAError as error:
         assert "too many open files" in str(error) or isinstance(error, TimeoutError)
     source = "while hoard: os.close(hoard.pop())\nread(b), read(RDMABuffer(b'own'))"

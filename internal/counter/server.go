@@ -1,0 +1,241 @@
+// Package counter is atomics, signals and versions, written once for all routes.
+// They run on the owner's CPU, since a NIC's atomics are not atomic against a CPU's.
+package counter
+
+import (
+	"context"
+	"encoding/binary"
+	"maps"
+	"sync"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/region"
+	"monarch_rdma/internal/safe"
+	"monarch_rdma/internal/transport"
+	"monarch_rdma/internal/wire"
+)
+
+// WordSize is the size and alignment of what an atomic acts on.
+const WordSize = 8
+
+// Apply does an atomic on an aligned word that is known to be there, and
+// returns the old value.
+func Apply(word []byte, op *wire.Atomic) int64 {
+	at := (*atomic.Int64)(unsafe.Pointer(&word[:WordSize][0]))
+	if !op.Swaps {
+		return at.Add(op.Operand) - op.Operand
+	}
+	for {
+		if old := at.Load(); old != op.Compare || at.CompareAndSwap(old, op.Operand) {
+			return old
+		}
+	}
+}
+
+// Store puts an old value into a user's memory.
+func Store(dst []byte, old int64) error {
+	if safe.Touch(dst, true, func() { binary.NativeEndian.PutUint64(dst, uint64(old)) }) != nil {
+		return transport.ErrLocalMemory
+	}
+	return nil
+}
+
+// NewWord returns the memory for a counter.
+func NewWord() []byte { return unsafe.Slice((*byte)(unsafe.Pointer(new(atomic.Int64))), WordSize) }
+
+// memory is how long an owner knows a silent holder's last request. The holder
+// stops repeating one well before.
+const memory = 10 * time.Minute
+
+// Server is the owner's side.
+type Server struct {
+	regions *region.Table
+
+	mu      sync.Mutex
+	waiters map[wire.BufferID]map[*waiter]struct{}
+	gates   map[wire.BufferID]*gate
+
+	replying sync.Mutex
+	last     map[wire.HolderID]lastRequest
+	sweepAt  int
+}
+
+type waiter struct {
+	atLeast int64
+	wake    func(value int64, status wire.Status)
+}
+
+type lastRequest struct {
+	id    uint64
+	reply []byte
+	when  time.Time
+}
+
+// NewServer serves the counters among the regions.
+func NewServer(regions *region.Table) *Server {
+	return &Server{
+		regions: regions, waiters: map[wire.BufferID]map[*waiter]struct{}{},
+		gates: map[wire.BufferID]*gate{}, last: map[wire.HolderID]lastRequest{},
+	}
+}
+
+// Publish implements [region.Exporter].
+func (s *Server) Publish(*region.Region) error { return nil }
+
+// Revoke implements [region.Exporter]. It fails whoever is waiting.
+func (s *Server) Revoke(r *region.Region, _ time.Duration) bool {
+	s.mu.Lock()
+	waiters, g := s.waiters[r.ID], s.gates[r.ID]
+	delete(s.waiters, r.ID)
+	delete(s.gates, r.ID)
+	s.mu.Unlock()
+	for w := range waiters {
+		w.wake(0, wire.Unknown)
+	}
+	if g != nil {
+		g.close()
+	}
+	return true
+}
+
+// withWord checks a request for a word, and calls f under a lease.
+func (s *Server) withWord(want *wire.Range, writes bool, f func(word []byte)) wire.Status {
+	r, status := s.regions.Acquire(want, wire.Read, 0)
+	if r == nil {
+		return status
+	}
+	defer r.Release()
+	if want.Size < WordSize {
+		return wire.OutOfBounds
+	}
+	word := r.Data[want.Offset:][:WordSize]
+	switch {
+	case writes && r.Access&(wire.Writable|wire.Countable) == 0:
+		return wire.ReadOnly
+	case transport.AddressOf(word)%WordSize != 0:
+		return wire.Misaligned
+	case safe.Touch(word, true, func() { f(word) }) != nil:
+		return wire.BadMemory
+	}
+	return wire.OK
+}
+
+// Apply does one atomic, and wakes whoever was waiting for its result.
+func (s *Server) Apply(op *wire.Atomic) (old int64, status wire.Status) {
+	status = s.withWord(&op.Word, true, func(word []byte) { old = Apply(word, op) })
+	if status == wire.OK && !op.Swaps {
+		s.announce(op.Word.ID, old+op.Operand)
+	}
+	return old, status
+}
+
+func (s *Server) announce(id wire.BufferID, value int64) {
+	var due []*waiter
+	s.mu.Lock()
+	for w := range s.waiters[id] {
+		if w.atLeast <= value {
+			due = append(due, w)
+			s.forget(id, w)
+		}
+	}
+	s.mu.Unlock()
+	for _, w := range due {
+		w.wake(value, wire.OK)
+	}
+}
+
+func (s *Server) forget(id wire.BufferID, w *waiter) (waiting bool) {
+	_, waiting = s.waiters[id][w]
+	if delete(s.waiters[id], w); len(s.waiters[id]) == 0 {
+		delete(s.waiters, id)
+	}
+	return waiting
+}
+
+// Watch has wake called once, perhaps now, when a counter reaches a value or is
+// dropped; unless cancel comes first and says so. wake must not block.
+func (s *Server) Watch(counter *wire.Range, atLeast int64, wake func(int64, wire.Status)) (cancel func() bool) {
+	w, value, id := &waiter{atLeast, wake}, int64(0), counter.ID
+	s.mu.Lock()
+	status := s.withWord(counter, false, func(word []byte) { value = Apply(word, new(wire.Atomic)) })
+	waits := status == wire.OK && value < atLeast
+	if waits {
+		if s.waiters[id] == nil {
+			s.waiters[id] = map[*waiter]struct{}{}
+		}
+		s.waiters[id][w] = struct{}{}
+	}
+	s.mu.Unlock()
+	if !waits {
+		wake(value, status)
+	}
+	return func() bool {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		return s.forget(id, w)
+	}
+}
+
+// AnswerWait is the control method that waits for a value. If time runs out
+// first, its reply is empty.
+func (s *Server) AnswerWait(ctx context.Context, body []byte) (status wire.Status, reply []byte) {
+	request, err := wire.ParseWait(body)
+	if err != nil {
+		return wire.BadRequest, nil
+	}
+	ctx, stop := context.WithTimeout(ctx, time.Duration(request.Nanoseconds))
+	defer stop()
+	woken := make(chan struct{})
+	cancel := s.Watch(&request.Counter, request.AtLeast, func(value int64, outcome wire.Status) {
+		status, reply = outcome, wire.AppendValue(nil, value)
+		close(woken)
+	})
+	select {
+	case <-woken:
+	case <-ctx.Done():
+		if !cancel() {
+			<-woken
+		}
+	}
+	return status, reply
+}
+
+// Service applies atomics. A holder has one request open at a time, and repeats
+// it after a cut, so remembering the last reply applies each at most once.
+func (s *Server) Service() link.Service {
+	return link.Service{Fenced: true, Serve: func(stream *link.Stream) { link.AnswerInTurn(stream, s.answerAtomics) }}
+}
+
+func (s *Server) answerAtomics(message wire.Message) (_ wire.Status, reply []byte) {
+	request, err := wire.ParseAtomics(message.Body)
+	if err != nil || wire.Method(message.Code) != wire.AtomicMethod {
+		return wire.BadRequest, nil
+	}
+	s.replying.Lock()
+	defer s.replying.Unlock()
+	switch last := s.last[request.Holder]; {
+	case message.ID < last.id: // held up in the network, and long given up
+		return wire.BadRequest, nil
+	case message.ID == last.id:
+		return wire.OK, last.reply
+	}
+	applied := false
+	for i := range request.All {
+		old, status := s.Apply(&request.All[i])
+		reply, applied = wire.AppendValue(append(reply, byte(status)), old), applied || status == wire.OK
+	}
+	if applied { // so that it takes a key to be remembered
+		s.remember(request.Holder, lastRequest{message.ID, reply, time.Now()})
+	}
+	return wire.OK, reply
+}
+
+func (s *Server) remember(holder wire.HolderID, last lastRequest) {
+	if s.last[holder] = last; len(s.last) > s.sweepAt {
+		maps.DeleteFunc(s.last, func(_ wire.HolderID, old lastRequest) bool { return last.when.Sub(old.when) > memory })
+		s.sweepAt = 2*len(s.last) + 64
+	}
+}

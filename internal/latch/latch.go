@@ -1,0 +1,53 @@
+// Package latch is a flag that is set once, and that a thread can sleep on.
+//
+// A thread that has called in from C is woken from a channel by way of a second
+// thread, which doubles the delay. A futex wakes it directly.
+package latch
+
+import (
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	unset = iota
+	watched
+	set
+)
+
+const futexWait, futexWake = 0 | 128, 1 | 128 // private
+
+// Latch is unset at first.
+type Latch struct{ state atomic.Uint32 }
+
+// IsSet reports whether Set has been called.
+func (l *Latch) IsSet() bool { return l.state.Load() == set }
+
+// Set wakes every thread in Wait.
+func (l *Latch) Set() {
+	if l.state.Swap(set) == watched {
+		_, _, _ = unix.Syscall(unix.SYS_FUTEX, uintptr(unsafe.Pointer(&l.state)), futexWake, 1<<31-1)
+	}
+}
+
+// spinSpell is how long Wait stays awake, yielding its core to whoever wants it.
+const spinSpell = 50 * time.Microsecond
+
+// Wait blocks this thread until Set, for limit at most.
+func (l *Latch) Wait(limit time.Duration) {
+	for start := time.Now(); !l.IsSet(); {
+		switch waited := time.Since(start); {
+		case waited >= limit:
+			return
+		case waited < spinSpell:
+			_, _, _ = unix.Syscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+		default:
+			l.state.CompareAndSwap(unset, watched)
+			left := unix.NsecToTimespec(int64(limit - waited))
+			_, _, _ = unix.Syscall6(unix.SYS_FUTEX, uintptr(unsafe.Pointer(&l.state)), futexWait, watched, uintptr(unsafe.Pointer(&left)), 0, 0)
+		}
+	}
+}

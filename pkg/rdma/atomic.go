@@ -1,0 +1,167 @@
+package rdma
+
+import (
+	"context"
+	"slices"
+
+	"monarch_rdma/internal/counter"
+	"monarch_rdma/internal/safe"
+	"monarch_rdma/internal/transport"
+	"monarch_rdma/internal/wire"
+	"monarch_rdma/pkg/shm"
+)
+
+// FetchAdd adds an atomic addition to the first 8 bytes of the buffer, which
+// have to be aligned. The old value goes to the first 8 bytes of dst, in the
+// machine's byte order. An atomic is applied at most once, and is atomic among
+// all holders on all routes.
+func (a *Action) FetchAdd(src Buffer, dst []byte, add int64) error {
+	return a.addAtomic(&src.handle, dst, wire.Atomic{Operand: add})
+}
+
+// CompareAndSwap is [Action.FetchAdd] for an atomic that stores swap if the old
+// value equals compare.
+func (a *Action) CompareAndSwap(src Buffer, dst []byte, compare, swap int64) error {
+	return a.addAtomic(&src.handle, dst, wire.Atomic{Swaps: true, Operand: swap, Compare: compare})
+}
+
+// atomics is those of an action that go to one owner.
+type atomics struct {
+	peer *peer
+	all  []atomicOp
+}
+
+type atomicOp struct {
+	wire.Atomic
+	offers wire.Routes
+	dst    []byte // nil for a signal
+	index  int
+}
+
+func (op *atomicOp) name() string {
+	switch {
+	case op.dst == nil:
+		return "signal"
+	case op.Swaps:
+		return "compare_and_swap"
+	}
+	return "fetch_add"
+}
+
+func (a *Action) addAtomic(h *wire.Handle, dst []byte, op wire.Atomic) error {
+	switch {
+	case h.Owner == nil:
+		return errZeroBuffer
+	case h.Access&wire.Writable == 0:
+		return invalid("cannot do an atomic on a read-only buffer")
+	case h.Size < counter.WordSize || len(dst) < counter.WordSize:
+		return invalid("an atomic needs 8 bytes on each side, but the buffer has %d and the destination %d", h.Size, len(dst))
+	case (uint64(h.Access.Skew())+h.Offset)%counter.WordSize != 0:
+		return invalid("an atomic needs memory that is 8-byte aligned, and this buffer starts %d bytes past that",
+			(uint64(h.Access.Skew())+h.Offset)%counter.WordSize)
+	}
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	dst = dst[:counter.WordSize]
+	if err := a.claims.claim(spanOf(dst), true); err != nil {
+		return err
+	}
+	a.appendAtomic(&a.atomics, h, dst, op)
+	return nil
+}
+
+// appendAtomic is called with a.mu held.
+func (a *Action) appendAtomic(to *[]atomics, h *wire.Handle, dst []byte, op wire.Atomic) {
+	p := a.manager.peer(h.Owner)
+	at := slices.IndexFunc(*to, func(g atomics) bool { return g.peer == p })
+	if at < 0 {
+		at, *to = len(*to), append(*to, atomics{peer: p})
+	}
+	op.Word = h.Range
+	op.Word.Size = counter.WordSize
+	(*to)[at].all = append((*to)[at].all, atomicOp{op, h.Offers, dst, a.count})
+	a.count++
+}
+
+// runAtomics applies at once what this process can, and sends the rest. The
+// caller has a hold.
+func (t *Transfer) runAtomics(g atomics, allowed wire.Routes) {
+	var rest []atomicOp
+	for i := range g.all {
+		if op := &g.all[i]; len(g.all) > 1024 || t.aborted() || !t.applyHere(g.peer, op, allowed) {
+			rest = append(rest, *op)
+		}
+	}
+	if len(rest) > 0 {
+		t.spawn(func(ctx context.Context) []Failure {
+			t.sendAtomics(ctx, g.peer, rest, allowed)
+			return nil
+		})
+	}
+}
+
+// applyHere does an atomic with this process's CPU, if the memory is its own or mapped.
+func (t *Transfer) applyHere(p *peer, op *atomicOp, allowed wire.Routes) bool {
+	if !safe.Usable(op.dst, true) { // found out now, before there is an old value to lose
+		t.settleAtomic(p, op, 0, 0, transport.ErrLocalMemory)
+		return true
+	}
+	if s := t.manager.server.Load(); s != nil && s.listener.Owner().Instance == p.Owner.Instance && p.Fenced() {
+		old, status := s.counters.Apply(&op.Atomic)
+		t.settleAtomic(p, op, wire.Memory, old, status.Err())
+		return true
+	}
+	_, conn := p.best(choice{offers: op.offers & wire.Mapped, allowed: allowed})
+	mapped, ok := conn.(*shm.Mapped)
+	var old int64
+	if ok && mapped.WithMemory(&op.Word, func(word []byte) {
+		if ok = transport.AddressOf(word)%counter.WordSize == 0; ok {
+			old = counter.Apply(word, &op.Atomic)
+		}
+	}) && ok {
+		t.settleAtomic(p, op, wire.Memory, old, nil)
+		return true
+	}
+	return false
+}
+
+func (t *Transfer) sendAtomics(ctx context.Context, p *peer, ops []atomicOp, allowed wire.Routes) {
+	var mappable []transport.Op
+	for _, op := range ops {
+		if op.offers&allowed&wire.Mapped != 0 {
+			mappable = append(mappable, transport.Op{Remote: op.Word})
+		}
+	}
+	if mappable != nil { // whatever goes wrong here, the owner's CPU will do
+		if _, conn, err := p.connect(ctx, choice{offers: wire.Mapped, allowed: allowed}); err == nil {
+			conn.(*shm.Mapped).Fetch(ctx, mappable)
+		}
+	}
+	ops = slices.DeleteFunc(ops, func(op atomicOp) bool { return ctx.Err() == nil && t.applyHere(p, &op, allowed) })
+
+	route := wire.TCP
+	if p.SameSite() {
+		route = wire.Memory
+	}
+	for batch := range slices.Chunk(ops, wire.MaxAtomics) {
+		request := make([]wire.Atomic, len(batch))
+		for i := range batch {
+			request[i] = batch[i].Atomic
+		}
+		p.counters.Apply(ctx, request, func(i int, old int64, err error) { t.settleAtomic(p, &batch[i], route, old, err) })
+	}
+}
+
+func (t *Transfer) settleAtomic(p *peer, op *atomicOp, route wire.Routes, old int64, err error) {
+	if err == nil && op.dst != nil {
+		err = counter.Store(op.dst, old)
+	}
+	if err == nil {
+		t.count(route, 1, counter.WordSize)
+		return
+	}
+	failure := t.manager.failure(op.name(), p.Owner, err)
+	failure.Index = op.index
+	t.hold()
+	t.release(failure)
+}

@@ -1,0 +1,248 @@
+package rdma
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"monarch_rdma/internal/stage"
+	"monarch_rdma/internal/stride"
+	"monarch_rdma/internal/transport"
+	"monarch_rdma/internal/wire"
+)
+
+// Layout says where a tensor's elements lie within some memory, in bytes.
+type Layout struct {
+	Offset   int64 // of the element whose indexes are all zero
+	ItemSize int64
+	Shape    []int64
+	Strides  []int64 // any of which may be negative, or in a source zero
+
+	// Index, if not nil, picks and orders the steps along dimension Dim.
+	Dim   int
+	Index []int64
+}
+
+// ReadTensor adds a read from a layout within the buffer to one within dst,
+// which has to have the same shape. It claims only the bytes that it writes.
+func (a *Action) ReadTensor(dst []byte, to Layout, src Buffer, from Layout, options ...Option) error {
+	return a.addTensor(wire.Read, &src.handle, &from, dst, &to, options)
+}
+
+// WriteTensor is the reverse of [Action.ReadTensor].
+func (a *Action) WriteTensor(dst Buffer, to Layout, src []byte, from Layout, options ...Option) error {
+	return a.addTensor(wire.Write, &dst.handle, &to, src, &from, options)
+}
+
+// maxElements keeps every product of a shape from overflowing.
+const maxElements = 1 << 48
+
+// check returns the shape that the layout's index leaves.
+func (l *Layout) check(side string, size int, written bool) (shape []int64, err error) {
+	elements := float64(l.ItemSize)
+	for _, n := range l.Shape {
+		elements *= float64(max(n, 1))
+	}
+	if len(l.Shape) != len(l.Strides) || len(l.Shape) > stride.MaxDims || l.ItemSize <= 0 || elements > maxElements ||
+		slices.ContainsFunc(l.Shape, func(n int64) bool { return n < 0 }) {
+		return nil, invalid("the %s layout is malformed: shape %v, strides %v, items of %d bytes", side, l.Shape, l.Strides, l.ItemSize)
+	}
+	if !slices.Contains(l.Shape, 0) {
+		view := stride.View{Offset: l.Offset, Strides: l.Strides}
+		if low, high, ok := view.Bounds(l.Shape, l.ItemSize); !ok || low < 0 || high > int64(size) {
+			return nil, invalid("the %s layout reaches outside its %d bytes", side, size)
+		}
+		if written && !stride.NewFootprint(l.Shape, l.ItemSize, view).Distinct() {
+			return nil, invalid("data race: elements of the destination share memory, as an expanded tensor's do (shape %v, strides %v)", l.Shape, l.Strides)
+		}
+	}
+	if l.Index == nil {
+		return l.Shape, nil
+	}
+	if l.Dim < 0 || l.Dim >= len(l.Shape) {
+		return nil, invalid("dim %d is out of range for a tensor of %d dimensions", l.Dim, len(l.Shape))
+	}
+	sorted := slices.Sorted(slices.Values(l.Index))
+	for i, index := range sorted {
+		if index < 0 || index >= l.Shape[l.Dim] {
+			return nil, invalid("the %s index %d is out of range for a dimension of size %d", side, index, l.Shape[l.Dim])
+		}
+		if written && i > 0 && index == sorted[i-1] {
+			return nil, invalid("data race: the destination's index has %d twice", index)
+		}
+	}
+	shape = slices.Clone(l.Shape)
+	shape[l.Dim] = int64(len(l.Index))
+	return shape, nil
+}
+
+func toFront(values []int64, dim int) []int64 {
+	return slices.Concat(values[dim:dim+1], values[:dim], values[dim+1:])
+}
+
+// view returns the layout, with the indexed dimension, if dim is one, first and as a table.
+func (l *Layout) view(dim int, steps int64) stride.View {
+	if dim < 0 {
+		return stride.View{Offset: l.Offset, Strides: l.Strides}
+	}
+	v := stride.View{Offset: l.Offset, Strides: toFront(l.Strides, dim), Table: make([]int64, steps)}
+	for i := range steps {
+		if v.Table[i] = i * v.Strides[0]; l.Index != nil {
+			v.Table[i] = l.Index[i] * v.Strides[0]
+		}
+	}
+	return v
+}
+
+// planTensor returns nil for a tensor with no elements.
+func planTensor(kind wire.Kind, local *Layout, localSize int, remote *Layout, remoteSize int) (*stride.Plan, error) {
+	shape, err := local.check("local", localSize, kind == wire.Read)
+	if err != nil {
+		return nil, err
+	}
+	theirs, err := remote.check("remote", remoteSize, kind == wire.Write)
+	switch {
+	case err != nil:
+		return nil, err
+	case !slices.Equal(shape, theirs) || local.ItemSize != remote.ItemSize:
+		return nil, invalid("the shapes differ: %v of %d bytes here, and %v of %d bytes in the owner", shape, local.ItemSize, theirs, remote.ItemSize)
+	case local.Index != nil && remote.Index != nil && local.Dim != remote.Dim:
+		return nil, invalid("the two indexes are along different dimensions, %d and %d", local.Dim, remote.Dim)
+	case slices.Contains(shape, 0):
+		return nil, nil
+	}
+	dim, steps := -1, int64(0)
+	for _, l := range []*Layout{local, remote} {
+		if l.Index != nil {
+			dim, steps = l.Dim, shape[l.Dim]
+		}
+	}
+	p := stride.Plan{Shape: shape, Run: local.ItemSize, Local: local.view(dim, steps), Remote: remote.view(dim, steps)}
+	if dim >= 0 {
+		p.Shape = toFront(shape, dim)
+	}
+	p = p.Simplify()
+	return &p, nil
+}
+
+// staged is a tensor that goes through package stage.
+type staged struct {
+	peer *peer
+	job  stage.Job
+}
+
+func (a *Action) addTensor(kind wire.Kind, h *wire.Handle, remote *Layout, local []byte, layout *Layout, options []Option) error {
+	op, err := newBareOp(kind, h, local, options)
+	if err != nil {
+		return err
+	}
+	p, err := planTensor(kind, layout, len(local), remote, int(h.Size))
+	if err != nil {
+		return err
+	}
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	op.Index = a.count
+	if p == nil { // it still has to fail if the buffer was dropped
+		op.Local, op.Remote.Size = nil, 0
+		a.group(kind, h).add(op)
+		a.count++
+		return nil
+	}
+	if op.Backing == nil && h.Offers&wire.Verbs != 0 {
+		op.Backing = a.newBacking(local)
+	}
+	var ops []transport.Op
+	if p.Direct() {
+		ops = stage.Ranges(p, op)
+	}
+	if s := a.manager.server.Load(); s.owns(h) {
+		if err := s.checkTensorOverlap(p, &op); err != nil {
+			return err
+		}
+	}
+	if err := a.claims.claimAll(footprints(p, local, ops), kind == wire.Read); err != nil {
+		return err
+	}
+	if a.count++; ops == nil {
+		a.staged = append(a.staged, staged{a.manager.peer(h.Owner), stage.Job{Kind: kind, Plan: *p, Op: op, Offers: h.Offers}})
+	}
+	for _, op := range ops {
+		a.group(kind, h).add(op)
+	}
+	return nil
+}
+
+// footprints returns the local bytes of a plan, which has those operations if it is direct.
+func footprints(p *stride.Plan, local []byte, ops []transport.Op) (all []stride.Footprint) {
+	if p.Local.Table == nil || ops == nil {
+		return footprintsOf(p.Shape, p.Run, p.Local, local)
+	}
+	for _, op := range ops {
+		all = append(all, spanOf(op.Local).footprint())
+	}
+	return all
+}
+
+func footprintsOf(shape []int64, run int64, v stride.View, memory []byte) (all []stride.Footprint) {
+	v.Offset += int64(transport.AddressOf(memory))
+	if v.Table == nil {
+		return []stride.Footprint{stride.NewFootprint(shape, run, v)}
+	}
+	step := stride.NewFootprint(shape[1:], run, stride.View{Offset: v.Offset, Strides: v.Strides[1:]})
+	for _, place := range v.Table {
+		all = append(all, step.Shift(place))
+	}
+	return all
+}
+
+// checkTensorOverlap is checkOverlap for a tensor.
+func (s *server) checkTensorOverlap(p *stride.Plan, op *transport.Op) error {
+	own := s.memoryOf(&op.Remote)
+	if own == nil || !spanOf(own).overlaps(spanOf(op.Local)) {
+		return nil
+	}
+	local, remote := footprintsOf(p.Shape, p.Run, p.Local, op.Local), footprintsOf(p.Shape, p.Run, p.Remote, own)
+	if slices.Equal(p.Local.Strides, p.Remote.Strides) && slices.EqualFunc(local, remote, func(a, b stride.Footprint) bool { return a.Start == b.Start }) {
+		return nil
+	}
+	c := newClaims()
+	_ = c.claimAll(remote, false) // the first claims cannot race
+	if c.claimAll(local, true) != nil {
+		return invalid("data race: the local tensor overlaps the buffer's own elements in %v", spanOf(own))
+	}
+	return nil
+}
+
+// runStaged moves one staged tensor. The caller has a hold.
+func (t *Transfer) runStaged(s *staged) {
+	t.spawn(func(ctx context.Context) []Failure {
+		err := s.peer.stages.Run(ctx, &s.job)
+		if err == nil {
+			return nil
+		}
+		failure, ok := errors.AsType[Failure](err)
+		if !ok {
+			failure = t.manager.failure(s.job.Kind.String(), s.peer.Owner, err)
+		}
+		failure.Index = s.job.Op.Index
+		return []Failure{failure}
+	})
+}
+
+// move is the peer's [stage.Mover].
+func (p *peer) move(ctx context.Context, kind wire.Kind, offers wire.Routes, ops []transport.Op) error {
+	g := group{groupKey: groupKey{p, offers, kind}, ops: ops}
+	for i := range ops {
+		g.size += ops[i].Remote.Size
+	}
+	return run(ctx, func() (*Transfer, error) {
+		t, err := p.manager.newTransfer(1, NoTimeout)
+		if err == nil {
+			t.inner = true
+			t.dispatch(g, choice{offers: offers, allowed: p.manager.routes()})
+			t.detach()
+		}
+		return t, err
+	})
+}

@@ -1,0 +1,296 @@
+package shm
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"monarch_rdma/internal/fd"
+	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/memfd"
+	"monarch_rdma/internal/safe"
+	"monarch_rdma/internal/transport"
+	"monarch_rdma/internal/wire"
+)
+
+// Mapped is a holder's mappings of one owner's segments.
+type Mapped struct {
+	session
+
+	// These are guarded by inUse.
+	grants   map[uint32]mappedGrant // by slot, so they never outgrow the owner's table
+	mappings map[mappingKey][]byte
+
+	mu      sync.Mutex
+	lastID  uint64
+	asked   map[uint64]*question // nil once the stream has ended
+	waiting map[*transport.Job]context.CancelFunc
+	writing sync.Mutex
+}
+
+type mappingKey struct {
+	segment  uint64
+	writable bool
+}
+
+type mappedGrant struct {
+	id      wire.BufferID
+	key     wire.Key
+	mapping mappingKey
+	bytes   []byte
+}
+
+// question is a request for one buffer's segment.
+type question struct {
+	buffer   wire.Range
+	answered chan struct{}
+	err      error
+}
+
+func (c *Mapped) handshake() error {
+	c.grants, c.mappings = map[uint32]mappedGrant{}, map[mappingKey][]byte{}
+	c.asked, c.waiting = map[uint64]*question{}, map[*transport.Job]context.CancelFunc{}
+	return c.receiveLeases()
+}
+
+// watch reads replies until the stream ends, and then unmaps everything.
+func (c *Mapped) watch() {
+	for c.receive() == nil {
+		continue
+	}
+	c.fail(c.gone())
+	c.unmap(func(mappingKey) bool { return true })
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, q := range c.asked {
+		q.err = c.gone()
+		close(q.answered)
+	}
+	c.asked = nil
+}
+
+func (c *Mapped) unmap(doomed func(mappingKey) bool) {
+	c.inUse.Lock()
+	defer c.inUse.Unlock()
+	maps.DeleteFunc(c.grants, func(_ uint32, g mappedGrant) bool { return doomed(g.mapping) })
+	for key, mapped := range c.mappings {
+		if doomed(key) {
+			_ = unix.Munmap(mapped)
+			delete(c.mappings, key)
+		}
+	}
+}
+
+func (c *Mapped) receive() error {
+	message, err := wire.ReadMessage(c.stream)
+	if err != nil {
+		return err
+	}
+	if message.Code == wire.SegmentFreed {
+		c.unmap(func(key mappingKey) bool { return key.segment == message.ID })
+		return nil
+	}
+	c.mu.Lock()
+	q := c.asked[message.ID]
+	delete(c.asked, message.ID)
+	c.mu.Unlock()
+	if q == nil {
+		return wire.ErrProtocol
+	}
+	defer close(q.answered)
+	if q.err = wire.Status(message.Code).Err(); q.err == nil {
+		if err := c.accept(q.buffer, message.Body); err != nil {
+			q.err = unavailable("cannot map the owner's memory: %w", err)
+		}
+	}
+	return nil
+}
+
+func (c *Mapped) accept(buffer wire.Range, body []byte) error {
+	file, err := c.stream.ReceiveFD()
+	if err != nil {
+		return err
+	}
+	defer fd.Close(file)
+	p, err := wire.ParsePlacement(body)
+	if err != nil {
+		return err
+	}
+	key := mappingKey{p.Segment, p.Access&wire.Writable != 0}
+	c.inUse.Lock()
+	defer c.inUse.Unlock()
+	if c.mappings[key] == nil {
+		mapped, err := memfd.Map(file, 0, int(p.SegmentSize), key.writable)
+		if err != nil {
+			return err
+		}
+		c.mappings[key] = mapped
+	}
+	if uint64(len(c.mappings[key])) != p.SegmentSize {
+		return wire.ErrProtocol
+	}
+	c.grants[buffer.ID.Slot()] = mappedGrant{buffer.ID, buffer.Key, key, c.mappings[key][p.Offset:][:p.Size]}
+	return nil
+}
+
+// grant returns a buffer's mapping, if that is known. The caller holds inUse.
+func (c *Mapped) grant(want *wire.Range) (mappedGrant, bool) {
+	g, ok := c.grants[want.ID.Slot()]
+	return g, ok && g.id == want.ID && g.key == want.Key
+}
+
+// missing returns the buffers of the operations that are not mapped yet.
+func (c *Mapped) missing(ops []transport.Op) (buffers map[wire.Range]error) {
+	c.inUse.RLock()
+	defer c.inUse.RUnlock()
+	for i := range ops {
+		if _, ok := c.grant(&ops[i].Remote); !ok {
+			if buffers == nil {
+				buffers = map[wire.Range]error{}
+			}
+			buffers[wire.Range{ID: ops[i].Remote.ID, Key: ops[i].Remote.Key}] = nil
+		}
+	}
+	return buffers
+}
+
+// Fetch maps the buffers of the operations, all in one round trip, and returns
+// the errors of those that it cannot.
+func (c *Mapped) Fetch(ctx context.Context, ops []transport.Op) map[wire.Range]error {
+	buffers := c.missing(ops)
+	var questions []*question
+	var requests []byte
+	c.mu.Lock()
+	for buffer := range buffers {
+		if buffers[buffer] = c.gone(); c.asked != nil {
+			q := &question{buffer: buffer, answered: make(chan struct{})}
+			c.lastID++
+			c.asked[c.lastID], questions = q, append(questions, q)
+			requests = (&wire.Message{Code: uint8(wire.MapMethod), ID: c.lastID, Body: buffer.Append(nil)}).Append(requests)
+		}
+	}
+	c.mu.Unlock()
+	guard.Go(func() {
+		c.writing.Lock()
+		defer c.writing.Unlock()
+		_, _ = c.stream.Write(requests) // a failure ends the watch too
+	})
+	for _, q := range questions {
+		select {
+		case <-q.answered:
+			buffers[q.buffer] = q.err
+		case <-ctx.Done():
+			buffers[q.buffer] = context.Cause(ctx)
+		}
+	}
+	return buffers
+}
+
+// mappedJob is what a job that had to ask carries.
+type mappedJob struct {
+	*Mapped
+	refused map[wire.Range]error
+}
+
+// Start implements [transport.Conn].
+func (c *Mapped) Start(job *transport.Job) {
+	if c.missing(job.Ops) == nil {
+		c.start(job, c)
+		return
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	c.mu.Lock()
+	c.waiting[job] = cancel
+	c.mu.Unlock()
+	guard.Go(func() {
+		defer c.Cancel(job)
+		if job.Cause() == nil {
+			c.start(job, mappedJob{c, c.Fetch(ctx, job.Ops)})
+		}
+	})
+}
+
+// Cancel implements [transport.Conn].
+func (c *Mapped) Cancel(job *transport.Job) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if cancel := c.waiting[job]; cancel != nil {
+		cancel()
+		delete(c.waiting, job)
+	}
+}
+
+// Help implements [transport.Conn].
+func (c *Mapped) Help(job *transport.Job, limit time.Duration) { c.copiers.help(job, limit) }
+
+func (c *Mapped) copy(kind wire.Kind, call *call) error { return mappedJob{Mapped: c}.copy(kind, call) }
+
+func (j mappedJob) copy(kind wire.Kind, call *call) error {
+	return j.underLease(call, func(want *wire.Range) (*entry, []byte, uintptr, error) {
+		e, remote, err := j.check(want, kind)
+		if errors.Is(err, errNotMapped) {
+			// Without a refusal, a later buffer has taken the slot, or the segment has gone.
+			if err = j.refused[wire.Range{ID: want.ID, Key: want.Key}]; err == nil {
+				err = wire.Unknown.Err()
+			}
+		}
+		return e, remote, 0, err
+	}, func(todo []leased) error {
+		for _, piece := range todo {
+			to, from := piece.Local(), piece.mapped[piece.Skip:][:piece.Size]
+			if kind == wire.Write {
+				to, from = from, to
+			}
+			if safe.Touch(piece.Local(), kind == wire.Read, func() { copy(to, from) }) != nil {
+				piece.Err = transport.ErrLocalMemory
+			}
+		}
+		return nil
+	})
+}
+
+var errNotMapped = errors.New("not mapped")
+
+func (c *Mapped) check(want *wire.Range, kind wire.Kind) (*entry, []byte, error) {
+	g, ok := c.grant(want)
+	if !ok {
+		return nil, nil, errNotMapped
+	}
+	e, err := c.entry(want.ID)
+	switch {
+	case err != nil:
+		return nil, nil, err
+	case !want.Within(uint64(len(g.bytes))):
+		return nil, nil, wire.OutOfBounds.Err()
+	case kind == wire.Write && !g.mapping.writable:
+		return nil, nil, wire.ReadOnly.Err()
+	}
+	return e, g.bytes[want.Offset:][:want.Size], nil
+}
+
+// WithMemory calls f, under a lease, with the remote bytes of an operation that
+// may write them. It reports false if it cannot, for whatever reason.
+func (c *Mapped) WithMemory(want *wire.Range, f func([]byte)) bool {
+	c.inUse.RLock()
+	defer c.inUse.RUnlock()
+	if c.Broken() {
+		return false
+	}
+	e, remote, err := c.check(want, wire.Write)
+	if err != nil {
+		return false
+	}
+	index := c.board.take()
+	defer c.board.give(index)
+	l := &c.board.leases[index]
+	l.slots[0] = want.ID.Slot()
+	if l.count.Store(1); e.id.Load() != uint64(want.ID) {
+		return false
+	}
+	f(remote)
+	return true
+}
