@@ -18,8 +18,11 @@ func nanoseconds(took time.Duration, err error) int64 {
 	return took.Nanoseconds()
 }
 
-// Cores returns how many lanes a ceiling uses.
-func Cores() int64 { return int64(transport.Cores) }
+// WaitCeilingMemcpy is ceiling.Memcpy.
+func WaitCeilingMemcpy(to, from, size int64) (result int64) {
+	defer rescue(&result)
+	return nanoseconds(ceiling.Memcpy(memory(to, size), memory(from, size), transport.Cores))
+}
 
 // WaitCeilingCopy is ceiling.Copy.
 func WaitCeilingCopy(pid int64, write bool, address, size, remote int64) (result int64) {

@@ -1,4 +1,4 @@
-"""A trainer exposes GPT-2's weights, and a second process pulls them."""
+"""A trainer keeps training GPT-2, while two generators pull its weights and give the same output."""
 
 import multiprocessing
 import sys
@@ -10,11 +10,12 @@ from typing import Any
 import torch
 import transformers
 
-from monarch_rdma import RDMAAction, RDMABuffer, RDMATcpFallbackWarning, configure
+from monarch_rdma import RDMATcpFallbackWarning, StateDictBuffer, configure
 
 MODEL = "openai-community/gpt2"
 PROMPT = torch.tensor([[15496, 11, 616, 1438, 318]])  # "Hello, my name is"
 GPT2: Any = transformers.GPT2LMHeadModel
+STEPS = 3
 
 
 def logits(model: Any) -> Any:
@@ -22,42 +23,60 @@ def logits(model: Any) -> Any:
         return model.eval()(PROMPT).logits.numpy()
 
 
-def trainer(pipe: Connection) -> None:
-    configure(rdma_host="127.0.0.1")  # both processes are on this host
-    warnings.simplefilter("ignore", RDMATcpFallbackWarning)
+def generate(name: str, pipe: Connection) -> None:
+    model = GPT2(transformers.GPT2Config())
+    pipe.send("ready")
+    weights: StateDictBuffer = pipe.recv()
+    size, route = sum(p.nbytes for p in model.parameters()), weights.transport
+    outputs, version = {}, -1
+    while version < STEPS:
+        weights.wait(version + 1, timeout=300).get()
+        start = time.perf_counter()
+        version = weights.read_into(model.state_dict()).get()  # never a mix of two versions
+        rate = size / (time.perf_counter() - start) / 1e9
+        print(f"{name}: pulled version {version}, {size / 1e6:.0f} MB over {route} at {rate:.1f} GB/s", flush=True)
+        outputs[version] = logits(model)
+    pipe.send(outputs)
+
+
+def load() -> Any:
     try:
         model = GPT2.from_pretrained(MODEL)
         print(f"trainer: loaded {MODEL}", flush=True)
     except (OSError, RuntimeError):
         model = GPT2(transformers.GPT2Config())
         print("trainer: no model hub in reach, so using random weights of GPT-2's shape", flush=True)
-    buffers = {name: RDMABuffer(weight.view(-1), readonly=True) for name, weight in model.named_parameters()}
-    pipe.send((buffers, logits(model)))
-    pipe.recv()  # the trainer runs no Python while its weights are read
+    return model
 
 
 def main() -> int:
-    context = multiprocessing.get_context("spawn")
-    pipe, theirs = context.Pipe()
-    context.Process(target=trainer, args=(theirs,), daemon=True).start()
-    theirs.close()
-    model = GPT2(transformers.GPT2Config())
-    buffers, expected = pipe.recv()
-    print(f"generator: before the pull, logits differ by up to {abs(logits(model) - expected).max():.1f}")
+    configure(rdma_host="127.0.0.1")  # every process is on this host
+    warnings.simplefilter("ignore", RDMATcpFallbackWarning)
+    context, pipes = multiprocessing.get_context("spawn"), []
+    for name in ("generator 0", "generator 1"):
+        ours, theirs = context.Pipe()
+        context.Process(target=generate, args=(name, theirs), daemon=True).start()
+        theirs.close()
+        pipes.append(ours)
+    model = load()
+    optimizer, expected = torch.optim.SGD(model.parameters(), lr=1e-3), [logits(model)]
 
-    pull = RDMAAction()
-    for name, weight in model.named_parameters():
-        pull.read_remote(weight.view(-1), buffers[name])
-    size, route = sum(b.size() for b in buffers.values()), next(iter(buffers.values())).transport
-    for attempt in ("pulled", "pulled again"):
-        start = time.perf_counter()
-        pull.submit().get()
-        rate = size / (time.perf_counter() - start) / 1e9
-        print(f"generator: {attempt} {size / 1e6:.0f} MB over {route} at {rate:.1f} GB/s")
-    pipe.send("done")
+    with StateDictBuffer(model.state_dict(), readonly=True) as weights:
+        for pipe in pipes:
+            pipe.recv()
+            pipe.send(weights)
+        for _ in range(STEPS):
+            optimizer.zero_grad()
+            loss = torch.nn.functional.cross_entropy(model(PROMPT).logits[0, :-1], PROMPT[0, 1:])
+            torch.autograd.backward(loss)
+            with weights.updating():
+                optimizer.step()
+            print(f"trainer: made version {weights.version} from a loss of {loss.item():.2f}", flush=True)
+            expected.append(logits(model))
+        outputs = [item for pipe in pipes for item in pipe.recv().items()]
 
-    same = (logits(model) == expected).all()
-    print("the two outputs are identical" if same else "THE TWO OUTPUTS DIFFER")
+    same = all((output == expected[version]).all() for version, output in outputs)
+    print("at every version pulled, the outputs are identical" if same else "THE OUTPUTS DIFFER")
     return 0 if same else 1
 
 

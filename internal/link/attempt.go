@@ -52,7 +52,8 @@ func (a *attempt) run(ctx context.Context) error {
 		}
 		return err
 	}
-	a.stream = &Stream{Socket: s, Epoch: a.hello.Epoch, Unix: a.address == unixName}
+	a.stream = newStream(s, a.address == unixName)
+	a.stream.Epoch = a.hello.Epoch
 	stop := context.AfterFunc(ctx, s.Shutdown)
 	err = a.greet()
 	if !stop() {

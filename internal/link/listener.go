@@ -114,7 +114,7 @@ func (l *Listener) accept(door *sock.Socket, unix bool) {
 			defer s.Close()
 			if l.track(s) {
 				defer l.untrack(s)
-				l.serve(&Stream{Socket: s, Unix: unix})
+				l.serve(newStream(s, unix))
 			}
 		})
 	}
@@ -146,7 +146,7 @@ func (l *Listener) serve(s *Stream) {
 	switch {
 	case hello.Target != l.alias:
 		welcome.Verdict, welcome.Instance = wire.OtherProcess, wire.Instance{}
-	case l.owner.Encrypts && !s.Unix && s.secure == nil:
+	case l.owner.Encrypts && !s.Unix && !s.encrypted():
 		welcome.Verdict = wire.NeedsTLS
 	case hello.Oldest > wire.Version || hello.Newest < wire.Version:
 		welcome.Verdict = wire.OtherVersion

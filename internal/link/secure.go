@@ -75,8 +75,14 @@ func (e eager) Read(p []byte) (int, error) {
 // encrypt does the TLS handshake. start is what has been read of it already.
 func (s *Stream) encrypt(side func(net.Conn, *tls.Config) *tls.Conn, config *tls.Config, start []byte) error {
 	wire := &records{socket: s.Socket, in: io.MultiReader(bytes.NewReader(start), s.Socket)}
-	s.secure = &secure{conn: side(wire, config), wire: wire}
-	return s.secure.conn.Handshake()
+	c := &secure{conn: side(wire, config), wire: wire}
+	s.over = c
+	return c.conn.Handshake()
+}
+
+func (s *Stream) encrypted() bool {
+	_, ok := s.over.(*secure)
+	return ok
 }
 
 // notOurTLS reports whether a handshake was answered by someone else.
@@ -93,7 +99,17 @@ func (c *secure) Read(p []byte) (int, error) {
 	return c.conn.Read(p)
 }
 
-func (c *secure) send(v *sock.Vector) error {
+func (c *secure) Write(p []byte) (int, error) { return c.conn.Write(p) }
+
+// TrySend sends nothing, because TLS cannot stop halfway.
+func (c *secure) TrySend(*sock.Vector) {}
+
+// Expect knows of nothing that is ready.
+func (c *secure) Expect(time.Duration) int { return 0 }
+
+func (c *secure) Close() {}
+
+func (c *secure) Send(v *sock.Vector) error {
 	for !v.Done() {
 		c.wire.collect()
 		err := v.Gather(func(p []byte) error {
@@ -110,7 +126,7 @@ func (c *secure) send(v *sock.Vector) error {
 	return nil
 }
 
-func (c *secure) receive(v *sock.Vector) error {
+func (c *secure) Receive(v *sock.Vector) error {
 	if c.plain == nil { // only a stream that carries payload earns the buffers
 		c.wire.in = bufio.NewReaderSize(eager{c.wire.socket}, sock.StagingSize)
 		c.plain = bufio.NewReaderSize(c.conn, sock.StagingSize)

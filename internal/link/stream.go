@@ -21,54 +21,46 @@ type Stream struct {
 	// FenceHolder, on the owner's end, ends every stream on which this holder can write.
 	FenceHolder func()
 
-	secure *secure // nil for plaintext
+	over carrier // the Socket itself, or TLS or a ring on it
 }
 
-// The methods that move bytes are the Socket's, through TLS where that is in use.
-
-func (s *Stream) Read(p []byte) (int, error) {
-	if s.secure != nil {
-		return s.secure.Read(p)
-	}
-	return s.Socket.Read(p)
+// carrier moves bytes as a [sock.Socket] does.
+type carrier interface {
+	io.ReadWriter
+	Send(*sock.Vector) error
+	Receive(*sock.Vector) error
+	TrySend(*sock.Vector)
+	Expect(time.Duration) int
+	Close()
 }
 
-func (s *Stream) Write(p []byte) (int, error) {
-	if s.secure != nil {
-		return s.secure.conn.Write(p)
-	}
-	return s.Socket.Write(p)
-}
+func newStream(s *sock.Socket, unix bool) *Stream { return &Stream{Socket: s, Unix: unix, over: s} }
+
+func (s *Stream) Read(p []byte) (int, error)  { return s.over.Read(p) }
+func (s *Stream) Write(p []byte) (int, error) { return s.over.Write(p) }
 
 // Send is [sock.Socket.Send].
-func (s *Stream) Send(v *sock.Vector) error {
-	if s.secure != nil {
-		return s.secure.send(v)
-	}
-	return s.Socket.Send(v)
-}
+func (s *Stream) Send(v *sock.Vector) error { return s.over.Send(v) }
 
 // Receive is [sock.Socket.Receive].
-func (s *Stream) Receive(v *sock.Vector) error {
-	if s.secure != nil {
-		return s.secure.receive(v)
-	}
-	return s.Socket.Receive(v)
+func (s *Stream) Receive(v *sock.Vector) error { return s.over.Receive(v) }
+
+// TrySend is [sock.Socket.TrySend].
+func (s *Stream) TrySend(v *sock.Vector) { s.over.TrySend(v) }
+
+// Expect is [sock.Socket.Expect].
+func (s *Stream) Expect(limit time.Duration) int { return s.over.Expect(limit) }
+
+// Close is [sock.Socket.Close].
+func (s *Stream) Close() {
+	s.Socket.Close()
+	s.over.Close()
 }
 
-// TrySend is [sock.Socket.TrySend]. TLS cannot stop halfway, and so sends nothing.
-func (s *Stream) TrySend(v *sock.Vector) {
-	if s.secure == nil {
-		s.Socket.TrySend(v)
-	}
-}
-
-// Expect is [sock.Socket.Expect]. Under TLS nothing is known to be ready.
-func (s *Stream) Expect(limit time.Duration) int {
-	if s.secure != nil {
-		return 0
-	}
-	return s.Socket.Expect(limit)
+// Abort is [sock.Socket.Abort].
+func (s *Stream) Abort() {
+	s.Socket.Abort()
+	s.over.Close()
 }
 
 // Pad sends n zero bytes, in place of some that could not be read.

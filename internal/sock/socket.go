@@ -138,6 +138,9 @@ func (s *Socket) Expect(limit time.Duration) (n int) {
 	return n
 }
 
+// Down reports whether this end has shut the socket down.
+func (s *Socket) Down() bool { return s.down.Load() }
+
 // Shutdown makes every call on the socket fail, those under way included.
 func (s *Socket) Shutdown() {
 	s.inUse.RLock()

@@ -4,7 +4,6 @@ package transport
 
 import (
 	"context"
-	"errors"
 	"runtime"
 	"time"
 
@@ -34,9 +33,6 @@ type Conn interface {
 	// Close frees the Conn. Unless it is broken, its jobs have all ended.
 	Close()
 }
-
-// ErrForNow is wrapped by a Dialer's refusal that is worth asking about again.
-var ErrForNow = errors.New("for now")
 
 // ErrAgain is the failure of an operation whose Conn broke through no fault of
 // its own. It goes on over a new one.

@@ -66,12 +66,13 @@ const (
 	Verbs
 	TCP
 	Mapped // the memory route's other way, for memory that holders can map
+	Relay  // and its last, where the kernel refuses direct copies
 )
 
 // String names a single route as users see it.
 func (r Routes) String() string {
 	switch r {
-	case Memory, Mapped:
+	case Memory, Mapped, Relay:
 		return "memory"
 	case Verbs:
 		return "ibverbs"

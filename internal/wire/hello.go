@@ -27,6 +27,7 @@ const (
 	StageService
 	GateService
 	MappedService
+	RelayService
 )
 
 // HolderID is the secret name under which one holder calls one owner. It ties

@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"strings"
 
+	"monarch_rdma/internal/link"
 	"monarch_rdma/internal/wire"
 )
 
@@ -16,9 +17,12 @@ func (p *peer) announce(index int, c choice) {
 		p.manager.log(slog.LevelInfo, "using memory to reach %s: it is on this host", p.Owner)
 		return
 	}
-	level, expected := slog.LevelInfo, c.offers&c.allowed&(routeOrder[index]-1)
+	level, expected := slog.LevelInfo, wire.Routes(0)
+	for _, better := range routeOrder[:index] {
+		expected |= c.offers & c.allowed & better
+	}
 	if !p.SameHost() {
-		expected &^= wire.Memory
+		expected &^= sameHost
 	}
 	if c.offers&wire.Verbs != 0 && routeOrder[index] == wire.TCP && !p.Encrypts && !p.manager.settings.Load().DisableIbverbs {
 		if _, hasDevices := p.manager.verbs.Problems(); hasDevices {
@@ -28,7 +32,11 @@ func (p *peer) announce(index int, c choice) {
 	if expected != 0 {
 		level = slog.LevelWarn
 	}
-	line := fmt.Sprintf("using %s to reach %s (%s)", routeOrder[index], p.Owner, p.reasons(c, index))
+	name := routeOrder[index].String()
+	if routeOrder[index] == wire.Relay {
+		name += ", by a relay that copies twice,"
+	}
+	line := fmt.Sprintf("using %s to reach %s (%s)", name, p.Owner, p.reasons(c, index))
 	p.mu.Lock()
 	repeated := line == p.lastLine
 	p.lastLine = line
@@ -47,7 +55,7 @@ func (p *peer) reasons(c choice, count int) string {
 	for i, route := range routeOrder[:count] {
 		var why error
 		switch {
-		case route == wire.Mapped: // what stops that stops the other way too
+		case route == wire.Mapped, route == wire.Relay && !errors.Is(refusals[i].err, link.ErrForNow): // what stops these stops Memory too
 		case route == wire.Verbs && p.Encrypts:
 			why = errors.New("it cannot encrypt (rdma_encrypt)")
 		case c.allowed&route == 0 && route == wire.Verbs && !p.manager.settings.Load().DisableIbverbs:

@@ -42,7 +42,7 @@ func NewManager(settings Settings) (*Manager, error) {
 	m := &Manager{running: map[*Transfer]struct{}{}}
 	m.verbs = verbs.NewHost(m.verbsOptions.Load)
 	mapping, copying := shm.NewDialers()
-	m.dialers = [...]transport.Dialer{mapping, copying, verbs.NewDialer(m.verbs), tcp.NewDialer(m.tcpOptions)}
+	m.dialers = [...]transport.Dialer{mapping, copying, verbs.NewDialer(m.verbs), tcp.NewRelayDialer(), tcp.NewDialer(m.tcpOptions)}
 	return m, m.Configure(settings)
 }
 

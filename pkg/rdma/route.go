@@ -18,13 +18,16 @@ import (
 )
 
 // routeOrder is the transports, best first.
-var routeOrder = [...]wire.Routes{wire.Mapped, wire.Memory, wire.Verbs, wire.TCP}
+var routeOrder = [...]wire.Routes{wire.Mapped, wire.Memory, wire.Verbs, wire.Relay, wire.TCP}
+
+// sameHost is the ways of what users know as the memory route.
+const sameHost = wire.Mapped | wire.Memory | wire.Relay
 
 // routes returns the transports that this process has and allows.
 func (m *Manager) routes() (routes wire.Routes) {
 	s := m.settings.Load()
 	if !s.DisableMemoryTransport {
-		routes |= wire.Memory | wire.Mapped
+		routes |= sameHost
 	}
 	if !s.DisableIbverbs && !s.Encrypt && m.verbs.Available() {
 		routes |= wire.Verbs
@@ -63,7 +66,7 @@ type refusal struct {
 // caller holds p.mu.
 func (p *peer) refused(index int) bool {
 	r := &p.refusals[index]
-	if r.err == nil || routeOrder[index] != wire.Verbs && !errors.Is(r.err, transport.ErrForNow) {
+	if r.err == nil || routeOrder[index] != wire.Verbs && !errors.Is(r.err, link.ErrForNow) {
 		return r.err != nil
 	}
 	return time.Since(r.when) < r.lasts && r.options == p.manager.verbsOptions.Load()

@@ -62,7 +62,8 @@ func (m *Manager) serve() (*server, error) {
 		services[id] = t.Service()
 	}
 	add(0, wire.CounterService, s.counters)
-	add(wire.TCP, wire.TCPService, tcp.NewServer(s.regions, func() bool { return !m.settings.Load().DisableTCPFallback }))
+	add(wire.TCP, wire.TCPService, tcp.NewServer(s.regions, wire.TCP, func() bool { return !m.settings.Load().DisableTCPFallback }))
+	add(wire.Relay, wire.RelayService, tcp.NewServer(s.regions, wire.Relay, func() bool { return true }))
 	add(wire.Verbs, wire.VerbsService, verbs.NewServer(m.verbs, s.regions, func() bool { return m.routes()&wire.Verbs != 0 }))
 	memory, memoryErr := shm.NewServer()
 	if memoryErr == nil {

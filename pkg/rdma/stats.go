@@ -36,7 +36,7 @@ func (m *Manager) Stats() Stats {
 }
 
 func (t *Transfer) count(route wire.Routes, operations int, bytes uint64) {
-	if route == wire.Mapped {
+	if route&sameHost != 0 {
 		route = wire.Memory
 	}
 	t.manager.counters[route].operations.Add(int64(operations))

@@ -3,16 +3,13 @@ package shm
 import (
 	"context"
 	"encoding/binary"
-	"errors"
 	"io"
 	"os"
 	"strings"
-	"time"
 
 	"golang.org/x/sys/unix"
 
 	"monarch_rdma/internal/fault"
-	"monarch_rdma/internal/fd"
 	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/link"
 	"monarch_rdma/internal/transport"
@@ -41,55 +38,29 @@ func (s *session) open(owner *wire.Owner, stream *link.Stream, copiers *pool) {
 
 func newDialer(service wire.Service, copiers *pool, newWay func() way) transport.Dialer {
 	return func(ctx context.Context, peer *link.Peer) (transport.Conn, error) {
-		// An owner that dies during the handshake shows as gone on the next try.
-		for tries := 1; ; tries++ {
-			c := newWay()
-			switch err := dial(ctx, peer, service, copiers, c); {
-			case err == nil:
-				return c, nil
-			case fault.KindOf(err) != fault.Failed || fd.Exhausted(err) || ctx.Err() != nil:
-				return nil, err
-			case tries == 6:
-				return nil, unavailable("its handshake fails %w, as when the owner is out of descriptors: %v", transport.ErrForNow, err)
+		var c way
+		_, err := peer.DialNear(ctx, service, func(stream *link.Stream) error {
+			c = newWay()
+			c.open(peer.Owner, stream, copiers)
+			err := c.handshake()
+			if err != nil {
+				c.Close()
 			}
-			_ = link.Pause(ctx, time.Duration(tries*tries)*10*time.Millisecond)
+			return err
+		})
+		if err != nil {
+			if c != nil {
+				c.Close()
+			}
+			return nil, err
 		}
+		guard.Go(c.watch)
+		return c, nil
 	}
 }
 
 func unavailable(format string, args ...any) error {
 	return fault.Errorf(fault.Unavailable, format, args...)
-}
-
-func dial(ctx context.Context, peer *link.Peer, service wire.Service, copiers *pool, c way) error {
-	switch {
-	case !peer.SameHost():
-		return unavailable("the owner is on another host")
-	case !peer.SameSite():
-		return unavailable("the owner is in another network namespace")
-	}
-	stream, err := peer.Dial(ctx, service, link.UnixPath)
-	if errors.Is(err, link.ErrGone) {
-		if stream, err = peer.Dial(ctx, wire.ControlService, link.TCPPath); err == nil {
-			stream.Close()
-			return unavailable("the owner's unix socket is not visible here")
-		}
-	}
-	if err != nil {
-		return err
-	}
-	c.open(peer.Owner, stream, copiers)
-	stop := context.AfterFunc(ctx, stream.Shutdown)
-	err = c.handshake()
-	if !stop() {
-		err = context.Cause(ctx)
-	}
-	if err != nil {
-		c.Close()
-		return err
-	}
-	guard.Go(c.watch)
-	return nil
 }
 
 func (c *conn) handshake() (err error) {

@@ -34,12 +34,29 @@ type Options struct {
 
 // NewDialer returns the holder's side.
 func NewDialer(options func() Options) transport.Dialer {
+	return newDialer(options, func(ctx context.Context, peer *link.Peer) (*link.Stream, error) {
+		return peer.Dial(ctx, wire.TCPService, link.TCPPath)
+	})
+}
+
+// NewRelayDialer is NewDialer for streams through shared memory.
+func NewRelayDialer() transport.Dialer {
+	// Each stream keeps a core busy on either side.
+	options := Options{Streams: min(max(transport.Cores/2, 1), 8), MaxChunk: maxChunk}
+	return newDialer(func() Options { return options }, func(ctx context.Context, peer *link.Peer) (*link.Stream, error) {
+		return peer.DialNear(ctx, wire.RelayService, (*link.Stream).AcceptRing)
+	})
+}
+
+type opener func(context.Context, *link.Peer) (*link.Stream, error)
+
+func newDialer(options func() Options, open opener) transport.Dialer {
 	return func(ctx context.Context, peer *link.Peer) (transport.Conn, error) {
-		stream, err := peer.Dial(ctx, wire.TCPService, link.TCPPath)
+		stream, err := open(ctx, peer)
 		if err != nil {
 			return nil, err
 		}
-		c := &conn{peer: peer, options: options}
+		c := &conn{peer: peer, options: options, open: open}
 		c.life, c.end = context.WithCancel(context.Background())
 		c.mu.Lock()
 		defer c.unlock()
@@ -53,6 +70,7 @@ func NewDialer(options func() Options) transport.Dialer {
 type conn struct {
 	peer    *link.Peer
 	options func() Options
+	open    opener
 	life    context.Context
 	end     context.CancelFunc
 
@@ -210,7 +228,7 @@ func (c *conn) dial(p *pool, pause time.Duration) {
 	ctx, cancel := context.WithTimeout(c.life, dialSpell)
 	defer cancel()
 	_ = link.Pause(ctx, pause)
-	stream, err := c.peer.Dial(ctx, wire.TCPService, link.TCPPath)
+	stream, err := c.open(ctx, c.peer)
 
 	c.mu.Lock()
 	defer c.unlock()

@@ -8,6 +8,9 @@
 // A read's reply leaves out the ranges that were refused, and its last statuses
 // tell of memory that failed while it was being sent.
 //
+// The relay is the same frames over a ring in shared memory, for a host whose
+// kernel refuses direct copies.
+//
 // Programs use this package through package rdma.
 package tcp
 
@@ -35,15 +38,16 @@ const (
 // Server is the owner's side.
 type Server struct {
 	regions *region.Table
+	route   wire.Routes
 	allowed func() bool
 
 	mu       sync.Mutex
 	sessions map[*session]struct{}
 }
 
-// NewServer serves the regions for as long as allowed says so.
-func NewServer(regions *region.Table, allowed func() bool) *Server {
-	return &Server{regions: regions, allowed: allowed, sessions: map[*session]struct{}{}}
+// NewServer serves the regions by [wire.TCP] or [wire.Relay], for as long as allowed says so.
+func NewServer(regions *region.Table, route wire.Routes, allowed func() bool) *Server {
+	return &Server{regions: regions, route: route, allowed: allowed, sessions: map[*session]struct{}{}}
 }
 
 // Publish implements [region.Exporter].
@@ -68,6 +72,10 @@ func (s *Server) Revoke(r *region.Region, waited time.Duration) bool {
 func (s *Server) Service() link.Service { return link.Service{Serve: s.serve, Fenced: true} }
 
 func (s *Server) serve(stream *link.Stream) {
+	defer stream.Close()
+	if s.route == wire.Relay && (!stream.Unix || stream.OfferRing() != nil) {
+		return
+	}
 	session := &session{Server: s, stream: stream}
 	s.mu.Lock()
 	s.sessions[session] = struct{}{}
@@ -152,7 +160,7 @@ func (s *session) acquire(kind wire.Kind) (size uint64) {
 	for i := range s.ranges {
 		r, status := (*region.Region)(nil), wire.RouteOff
 		if allowed {
-			r, status = s.regions.Acquire(&s.ranges[i], kind, wire.TCP)
+			r, status = s.regions.Acquire(&s.ranges[i], kind, s.route)
 		}
 		s.held, s.before = append(s.held, r), append(s.before, byte(status))
 		size += s.ranges[i].Size

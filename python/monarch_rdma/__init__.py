@@ -36,6 +36,8 @@ from ._signal import RDMASignal
 from ._state_dict import StateDictBuffer
 from ._tensor import TensorBuffer
 
+__version__ = "0.1.0"
+
 __all__ = [
     "BufferDroppedError",
     "Future",

@@ -1,21 +1,23 @@
-"""The command line: `python -m monarch_rdma bench`."""
+"""The command line: `monarch-rdma`, or `python -m monarch_rdma`."""
 
 import argparse
 import sys
 
-from . import RDMAError, _bench
+from . import RDMAError, __version__, _bench, _doctor
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m monarch_rdma")
+    parser = argparse.ArgumentParser(prog="monarch-rdma")
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    _bench.add_command(commands.add_parser("bench", help="measure transfers beside this machine's ceilings"))
+    _doctor.add_command(commands.add_parser("doctor", help="show which route each kind of peer gets, and why"))
+    _bench.add_command(commands.add_parser("bench", help="measure transfers, on this host or between two"))
     arguments = parser.parse_args()
     try:
         return int(arguments.run(arguments))
     except KeyboardInterrupt:
         return 130
-    except (RDMAError, ImportError, ValueError) as error:
+    except (RDMAError, ImportError, OSError, ValueError) as error:
         print(f"{parser.prog}: {error}", file=sys.stderr)
         return 1
 

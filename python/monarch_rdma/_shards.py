@@ -74,7 +74,7 @@ def _pick(part: Any, size: int) -> int | range:
     try:
         if isinstance(part, slice):
             return range(size)[part]
-        if isinstance(part, bool) or getattr(part, "ndim", 0) or "bool" in str(getattr(part, "dtype", "")):
+        if isinstance(part, bool) or getattr(part, "ndim", 0) > 0 or "bool" in str(getattr(part, "dtype", "")):
             raise TypeError
         return range(size)[operator.index(part)]
     except IndexError:

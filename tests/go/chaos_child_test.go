@@ -52,7 +52,7 @@ func (c *Child) Create(e Exposure, b *rdma.Buffer) (err error) {
 	if err != nil {
 		return err
 	}
-	*b, err = c.manager.Expose(g.inner(), rdma.OnRelease(func(uint64) { c.quarantine.add(g, free) }))
+	*b, err = c.expose(g.inner(), rdma.OnRelease(func(uint64) { c.quarantine.add(g, free) }))
 	return err
 }
 

@@ -22,8 +22,8 @@ func (c *Child) NewHub(shared bool, h *Hub) error {
 	}
 	clear(g.inner())
 	var errs [4]error
-	h.Counter, errs[0] = c.manager.Expose(g.inner()[:8])
-	h.Weights, errs[1] = c.manager.Expose(g.inner()[8:])
+	h.Counter, errs[0] = c.expose(g.inner()[:8])
+	h.Weights, errs[1] = c.expose(g.inner()[8:])
 	h.Signal, errs[2] = c.manager.NewSignal()
 	h.Versions, errs[3] = c.manager.NewVersions()
 	return errors.Join(errs[:]...)

@@ -95,7 +95,7 @@ func (c *chaos) replace(i int) {
 		old.killed.Store(true)
 		old.kill()
 	}
-	// With three routes, two of five are on memory, so that they can meet there.
+	// Two of the five are on the first route, so that they can meet there.
 	c.actors[i].Store(&actor{process: startProcess(c, routes()[i%len(routes())])})
 }
 

@@ -20,7 +20,7 @@ import (
 // onNetworkRoutes is onEachRoute for the routes that use a network.
 func onNetworkRoutes(t *testing.T, test func(r *rig)) {
 	onEachRoute(t, func(r *rig) {
-		if r.route != "memory" {
+		if r.transport() != "memory" {
 			test(r)
 		}
 	})

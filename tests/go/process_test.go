@@ -95,6 +95,20 @@ func (e Exposure) memory(seed uint64) (g guarded, free func(), err error) {
 	return shared.Bytes(), shared.Free, nil
 }
 
+func (c *Child) expose(data []byte, options ...rdma.ExposeOption) (rdma.Buffer, error) {
+	return exposeOn(os.Getenv(childVariable), c.manager, data, options...)
+}
+
+// exposeOn leaves a relay's handles no other way.
+func exposeOn(route string, m *rdma.Manager, data []byte, options ...rdma.ExposeOption) (rdma.Buffer, error) {
+	b, err := m.Expose(data, options...)
+	if err != nil || route != "relay" {
+		return b, err
+	}
+	const relay = 16
+	return rewrite(b, func(handle []byte) { handle[routesAt] &= relay })
+}
+
 func (c *Child) Expose(e Exposure, buffers *[]rdma.Buffer) error {
 	options := []rdma.ExposeOption{rdma.OnRelease(func(id uint64) { c.released.Store(id, true) })}
 	if e.ReadOnly {
@@ -105,7 +119,7 @@ func (c *Child) Expose(e Exposure, buffers *[]rdma.Buffer) error {
 		if err != nil {
 			return err
 		}
-		b, err := c.manager.Expose(g.inner(), options...)
+		b, err := c.expose(g.inner(), options...)
 		if err != nil {
 			return err
 		}

@@ -25,13 +25,13 @@ func routes() []string {
 	if named := os.Getenv("RDMA_TEST_ROUTES"); named != "" {
 		return strings.Split(named, ",")
 	}
-	return []string{"memory", "tcp", "tls"}
+	return []string{"memory", "relay", "tcp", "tls"}
 }
 
 func settingsFor(route string) rdma.Settings {
 	return rdma.Settings{
 		Host:                   "127.0.0.1",
-		DisableMemoryTransport: route != "memory",
+		DisableMemoryTransport: route != "memory" && route != "relay",
 		DisableIbverbs:         route != "ibverbs",
 		DisableTCPFallback:     route == "ibverbs", // so that no test passes by quietly falling back
 		Encrypt:                route == "tls",
@@ -71,6 +71,10 @@ func onEachRoute(t *testing.T, test func(r *rig)) {
 	}
 }
 
+func (r *rig) Expose(data []byte, options ...rdma.ExposeOption) (rdma.Buffer, error) {
+	return exposeOn(r.route, r.Manager, data, options...)
+}
+
 func (r *rig) requireRoute(b rdma.Buffer) {
 	r.Helper()
 	taken, err := r.Transport(r.ctx, b)
@@ -78,7 +82,9 @@ func (r *rig) requireRoute(b rdma.Buffer) {
 	require.Equal(r, r.transport(), taken)
 }
 
-func (r *rig) transport() string { return strings.Replace(r.route, "tls", "tcp", 1) }
+func (r *rig) transport() string {
+	return strings.NewReplacer("tls", "tcp", "relay", "memory").Replace(r.route)
+}
 
 // oneSided reports whether transfers go on while the owner is frozen.
 func (r *rig) oneSided() bool { return r.route == "memory" || r.route == "ibverbs" }
@@ -99,18 +105,25 @@ func (r *rig) set(name, text string) {
 
 // forge changes a handle's bytes as a dishonest holder could. docs/formats.md has the offsets.
 func forge(t testing.TB, b rdma.Buffer, change func(handle []byte)) rdma.Buffer {
-	handle, err := b.MarshalBinary()
-	require.NoError(t, err)
-	body := handle[:len(handle)-4]
-	change(body)
-	sum := crc32.Checksum(body, crc32.MakeTable(crc32.Castagnoli))
-	forged, err := rdma.ParseBuffer(append(body, byte(sum), byte(sum>>8), byte(sum>>16), byte(sum>>24)))
+	forged, err := rewrite(b, change)
 	require.NoError(t, err)
 	return forged
 }
 
+func rewrite(b rdma.Buffer, change func(handle []byte)) (rdma.Buffer, error) {
+	handle, err := b.MarshalBinary()
+	if err != nil {
+		return b, err
+	}
+	body := handle[:len(handle)-4]
+	change(body)
+	sum := crc32.Checksum(body, crc32.MakeTable(crc32.Castagnoli))
+	return rdma.ParseBuffer(append(body, byte(sum), byte(sum>>8), byte(sum>>16), byte(sum>>24)))
+}
+
 const (
 	accessAt = 5
+	routesAt = 7
 	keyAt    = 16
 	offsetAt = 32
 )

@@ -72,3 +72,10 @@ def new_host():
     yield make
     for host in hosts:
         host.close()
+
+
+@pytest.fixture
+def two_hosts(new_host):
+    near, far = new_host(), new_host()
+    near.wire(far, "eth0", "198.51.100.1/24", "198.51.100.2/24")
+    return near, far

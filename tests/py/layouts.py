@@ -4,7 +4,7 @@ import math
 
 
 def random_view(library, rng, like=None):
-    """A tensor and a view of it: sliced with steps, permuted, and unless it is to be `like` another, perhaps expanded."""
+    """A tensor and a view of it: sliced with steps, permuted, and perhaps expanded unless it is `like` another."""
     sizes = [0, 1, 1, 2, 3, 5, 8, 8, 40, 300]
     shape = list(like.shape) if like is not None else [rng.choice(sizes) for _ in range(rng.randint(0, 4))]
     while like is None and math.prod(shape) > 20_000:

@@ -67,12 +67,18 @@ warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
 """
 
 
+def run(*command, status=0, **options):
+    """Runs a command to its end, which has to have that status."""
+    options.setdefault("env", environment())
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
 def run_script(source, route=None, *, prelude=PRELUDE, **settings):
     """Runs a program to its end, which has to be a good one."""
-    command = [sys.executable, "-c", prelude + textwrap.dedent(source)]
-    done = subprocess.run(command, env=environment(route, **settings), capture_output=True, text=True, timeout=PATIENCE)
-    assert done.returncode == 0, done.stderr
-    return done
+    program = prelude + textwrap.dedent(source)
+    return run(sys.executable, "-c", program, env=environment(route, **settings), timeout=PATIENCE)
 
 
 class Peer:

@@ -15,23 +15,16 @@ def on(spawn):
     return lambda host, **settings: spawn(wrapper=host.wrapper, **{"rdma_host": None} | settings)
 
 
-@pytest.fixture
-def pair(new_host):
-    near, far = new_host(), new_host()
-    near.wire(far, "eth0", "198.51.100.1/24", "198.51.100.2/24")
-    return near, far
-
-
-def exchanges(holder, owner, size=MIB):
+def exchanges(holder, owner, size=MIB, route="tcp"):
     source = "data = read(b); b.write_from(pattern(b.size(), 2)).get(); b.drop().get(); b.transport, data"
-    return holder(source, b=owner.expose(size)) == ("tcp", pattern(size)) and owner.holds(pattern(size, 2))
+    return holder(source, b=owner.expose(size)) == (route, pattern(size)) and owner.holds(pattern(size, 2))
 
 
-def test_several_interfaces_the_same_docker0_and_an_address_that_swallows_packets(pair, on):
-    near, far = pair
+def test_several_interfaces_the_same_docker0_and_an_address_that_swallows_packets(two_hosts, on):
+    near, far = two_hosts
     near.wire(far, "a0", "192.0.2.1/24", "192.0.2.2/24")
     far.filter('iifname "a0" drop')
-    for host in pair:
+    for host in two_hosts:
         host.run("ip link add docker0 type bridge; ip address add 172.17.0.1/16 dev docker0; ip link set docker0 up")
     holder, owner = on(near, rdma_port=7000), on(far, rdma_port=7000)
     holder.expose(8)  # so that 172.17.0.1:7000 answers, as the wrong process
@@ -44,8 +37,8 @@ def test_several_interfaces_the_same_docker0_and_an_address_that_swallows_packet
         assert tried in str(caught.value)
 
 
-def test_hostname_that_resolves_to_loopback(pair, on, spawn):
-    near, far = pair
+def test_hostname_that_resolves_to_loopback(two_hosts, on, spawn):
+    near, far = two_hosts
     rename = ["unshare", "--uts", "sh", "-c", 'hostname localhost; exec "$@"', "sh"]
     owner = spawn(wrapper=far.wrapper + rename, rdma_host=None)
     assert owner.expose(1).owner.startswith("localhost:")
@@ -62,8 +55,8 @@ def test_ipv6_only(new_host, on, encrypt):
     assert exchanges(on(far, rdma_disable_memory_transport=True), owner)
 
 
-def test_owner_behind_nat(pair, new_host, on):
-    (near, router), inside = pair, new_host()
+def test_owner_behind_nat(two_hosts, new_host, on):
+    (near, router), inside = two_hosts, new_host()
     router.wire(inside, "lan", "192.0.2.1/24", "192.0.2.2/24")
     router.run("echo 1 >/proc/sys/net/ipv4/ip_forward")
     router.filter("tcp dport 8000 dnat ip to 192.0.2.2:7000", "prerouting", "nat", -100)
@@ -78,8 +71,8 @@ def test_owner_behind_nat(pair, new_host, on):
 
 
 @pytest.mark.parametrize("outage", [1, 7], ids=["brief", "longer than a connection lasts"])
-def test_transfers_resume_when_the_link_comes_back(pair, on, outage):
-    near, far = pair
+def test_transfers_resume_when_the_link_comes_back(two_hosts, on, outage):
+    near, far = two_hosts
     holder, owner = on(near), on(far)
     source, sink = owner.expose(64 * MIB, 1), owner.expose(64 * MIB, 2)
     holder("got, new = read(source), pattern(sink.size(), 3); got[:] = bytes(len(got))", source=source, sink=sink)
@@ -94,8 +87,8 @@ def test_transfers_resume_when_the_link_comes_back(pair, on, outage):
     assert owner.holds(pattern(64 * MIB, 4))
 
 
-def test_idle_connection_that_a_firewall_has_forgotten(pair, on):
-    near, far = pair
+def test_idle_connection_that_a_firewall_has_forgotten(two_hosts, on):
+    near, far = two_hosts
     holder, owner = on(near), on(far)
     assert exchanges(holder, owner, 8)
     # From now on, only connections whose start the firewall has seen may pass.
@@ -104,8 +97,8 @@ def test_idle_connection_that_a_firewall_has_forgotten(pair, on):
     assert exchanges(holder, owner, 8)
 
 
-def test_killed_owner_on_another_host_is_unreachable_and_its_drop_succeeds(pair, on):
-    near, far = pair
+def test_killed_owner_on_another_host_is_unreachable_and_its_drop_succeeds(two_hosts, on):
+    near, far = two_hosts
     holder, owner = on(near), on(far)
     holder("read(b)", b=owner.expose(8))
     owner.kill()
@@ -136,16 +129,16 @@ def test_holder_fenced_off_on_the_same_host_falls_back_and_says_why(new_host, on
     host = new_host()
     holder = spawn(wrapper=host.wrapper + wrapper)
     holder(LISTEN + first)
-    assert exchanges(holder, on(host))
+    assert exchanges(holder, on(host), route="memory")
     holder("eventually(lambda: lines)")
     (line,) = holder("lines")
-    assert reason in line
+    assert reason in line and "by a relay" in line
 
 
-def test_another_network_namespace_says_why(pair, on):
-    holder = on(pair[0])
+def test_another_network_namespace_says_why(two_hosts, on):
+    holder = on(two_hosts[0])
     holder(LISTEN)
-    assert exchanges(holder, on(pair[1]))
+    assert exchanges(holder, on(two_hosts[1]))
     assert "another network namespace" in holder("eventually(lambda: lines); lines[0]")
 
 

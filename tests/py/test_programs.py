@@ -1,61 +1,111 @@
-"""What people run: the install, the benchmark and the examples."""
+"""What people run: the benchmark, the doctor and the examples."""
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 
 import pytest
 
-from support import ROOT, environment
+from monarch_rdma import _doctor
+from support import ROOT, environment, run
 
 pytestmark = [pytest.mark.host_only, pytest.mark.timeout(600)]
 
-
-def run(*command, **options):
-    return subprocess.run(command, capture_output=True, text=True, **options)
-
-
-def test_pip_install_in_a_fresh_environment_needs_nothing_else(tmp_path):
-    clone, python = tmp_path / "a clone", tmp_path / "venv/bin/python"
-    shutil.copytree(ROOT, clone, ignore=shutil.ignore_patterns(".*", "_build", "*.so", "__pycache__"))
-    assert run(sys.executable, "-m", "venv", tmp_path / "venv").returncode == 0
-    installed = run(python, "-m", "pip", "install", ".", cwd=clone)
-    assert installed.returncode == 0, installed.stderr
-    done = run(python, "-m", "monarch_rdma", "bench", "--quick", "--case", "bulk", cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
-    assert "torch is not installed" in done.stdout
-
-
-@pytest.mark.parametrize(("hidden", "named"), [("go", "Go 1.26"), ("cc", "a C compiler"), ("headers", "Python.h")])
-def test_build_names_what_is_missing(tmp_path, hidden, named):
-    for tool in {"go", "cc"} - {hidden}:
-        (tmp_path / tool).symlink_to(shutil.which(tool))
-    source = f"""import runpy, sysconfig
-if {hidden == "headers"}: sysconfig.get_paths = lambda: {{"include": "/nowhere"}}
-runpy.run_path("tools/build_core.py", run_name="__main__")"""
-    done = run(sys.executable, "-c", source, tmp_path / "out.so", cwd=ROOT, env={"PATH": str(tmp_path)})
-    assert done.returncode == 1
-    assert named in done.stderr
-    assert done.stderr.count("\n  - ") == 1
+COMMAND = [sys.executable, "-m", "monarch_rdma"]
+REFUSED = [
+    sys.executable,
+    "-c",
+    "import os, sys, support as s; s.forbid_process_vm(); os.execv(sys.argv[1], sys.argv[1:])",
+]
 
 
 def test_benchmark_measures_every_case_beside_its_ceiling():
-    done = run(sys.executable, "-m", "monarch_rdma", "bench", "--quick", "--json", env=environment())
-    assert done.returncode == 0, done.stderr
+    done = run(*COMMAND, "bench", "--quick", "--json")
     results = json.loads(done.stdout)["results"]
     assert done.stderr.startswith("[1/")
     for route in ("memory", "tcp"):
         compared = [r for r in results if r["route"] == route and r["baseline"]]
-        assert len(compared) >= 5
+        assert len(compared) >= 12
         assert all(r["value"] > 0 and r["baseline_value"] > 0 and r["ratio"] > 0 for r in compared)
+
+
+def test_benchmark_runs_between_two_hosts_and_plots(two_hosts, tmp_path):
+    pytest.importorskip("matplotlib", reason="matplotlib is not installed")
+    (near, far), anywhere = two_hosts, environment(rdma_host=None)
+    serve = [*far.wrapper, *COMMAND, "bench", "--serve", "--quick"]
+    with subprocess.Popen(serve, env=anywhere, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            _, *typed = server.stdout.readline().split()
+            done = run(*near.wrapper, *COMMAND, *typed, "--quick", "--json", "--plot", tmp_path / "a.svg", env=anywhere)
+            assert server.wait(60) == 0
+        finally:
+            server.kill()
+    results = json.loads(done.stdout)["results"]
+    assert {r["route"] for r in results} == {"tcp"}
+    assert {"8 B read", "16 MiB write"} <= {r["case"] for r in results}
+    assert "tcp write" in (tmp_path / "a.svg").read_text()
+
+
+@pytest.mark.parametrize("token", ["", "nonsense", "TVJESAE"])
+def test_benchmark_names_a_bad_token(token):
+    assert "not a whole token" in run(*COMMAND, "bench", "--connect", token, status=1).stderr
+
+
+def test_doctor_tries_each_route(two_hosts):
+    report = json.loads(
+        run(*two_hosts[0].wrapper, *COMMAND, "doctor", "--json", env=environment(rdma_host=None)).stdout
+    )
+    assert [peer["route"] for peer in report["peers"]] == ["memory", "tcp", "tcp"]
+    assert "no usable RDMA device" in report["peers"][1]["why"]
+    assert [address.rpartition(":")[0] for address in report["addresses"]] == ["198.51.100.1"]
+    assert report["advice"] == []
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "settings", "status", "shown"),
+    [
+        ([], {}, 0, "$ unset MONARCH_RDMA_HOST"),
+        (REFUSED, {}, 0, "kernel refused process_vm_readv"),
+        ([], {"rdma_allow_tcp_fallback": "No"}, 1, "$ unset MONARCH_RDMA_ALLOW_TCP_FALLBACK"),
+        ([], {"rdma_port": "x"}, 1, "MONARCH_RDMA_PORT"),
+        ([], {"rdma_host": "240.0.0.0/30"}, 1, "matches no address"),
+    ],
+)
+def test_doctor_says_what_is_wrong(wrapper, settings, status, shown):
+    assert shown in run(*wrapper, *COMMAND, "doctor", env=environment(**settings), status=status).stdout
+
+
+def test_doctor_advises_on_yama_a_dead_port_and_locked_memory():
+    report = {
+        "error": None,
+        "settings": {},
+        "addresses": ["192.0.2.1:1"],
+        "peers": [{"why": "memory: the kernel refused process_vm_readv"}],
+        "yama_ptrace_scope": 1,
+        "ports": [{"device": "mlx5_0", "port": 1, "state": "DOWN", "link": "InfiniBand"}],
+        "ibverbs": ["mlx5_0: it is down"],
+        "locked_memory_limit": 65536,
+    }
+    fixes = ["sudo sysctl kernel.yama.ptrace_scope=0", "rdma link show mlx5_0/1", "ulimit -l unlimited"]
+    assert [fix for _, fix in _doctor.advice(report)] == fixes
 
 
 def test_demo_runs_without_a_model_hub(tmp_path):
     pytest.importorskip("transformers", reason="transformers is not installed")
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": os.fspath(tmp_path)}
     done = run(sys.executable, ROOT / "examples/weight_sync.py", env=environment() | offline)
-    assert done.returncode == 0, done.stderr
-    for shown in ("random weights", "over memory", "GB/s", "outputs are identical"):
+    for shown in ("random weights", "generator 1: pulled version 3", "over memory", "outputs are identical"):
         assert shown in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"),
+    [
+        ("reshard", "reader 3 has its 2097152 bytes, and moved 2097152"),
+        ("kv_cache", "no other page has changed"),
+        ("replay_buffer", "1000 experiences from 4 actors, each exactly once"),
+    ],
+)
+def test_example(route, name, shown):
+    assert shown in run(sys.executable, ROOT / f"examples/{name}.py", env=environment(route)).stdout

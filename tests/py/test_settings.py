@@ -125,11 +125,14 @@ def test_refused_memory_route_falls_back_and_says_why_once(spawn, when):
             assert buffer.transport == "memory"
         forbid_process_vm()
         assert read(buffer) == read(buffer) == pattern(300_000)
-        print(buffer.transport)
+        buffer.write_from(pattern(300_000, 2)).get()
+        assert read(buffer) == pattern(300_000, 2)
+        print(buffer.transport, stats()["bytes"]["tcp"])
         """,
         "memory",
     )
-    assert done.stdout == "tcp\n"
+    assert done.stdout == "memory 0\n"
+    assert "by a relay" in done.stderr
     assert done.stderr.count("the kernel refused process_vm_readv: operation not permitted") == 1
 
 

@@ -56,8 +56,9 @@ def test_fork_shares_it_and_frees_only_its_own_view():
     def child():
         views[0][:] = b"by child"
         exposed = read(RDMABuffer(bytes(views[0])))
+        inherited = segments()
         views.clear()
-        return exposed == b"by child" and segments() == before
+        return exposed == b"by child" and segments() == inherited - 1
 
     assert in_fork(child)
     assert views.pop() == b"by child"

@@ -51,7 +51,8 @@ def test_random_layouts_agree_with_numpy(route, owner):
 def test_tensors_larger_than_a_stage(owner, view):
     base = np.arange(1100 * 1300, dtype="f4").reshape(1100, 1300)
     remote = owner(f"base = np.arange(1100 * 1300, dtype='f4').reshape(1100, 1300); TensorBuffer({view})")
-    assert np.array_equal(remote.read().get(), part := eval(view))
+    part = eval(view)
+    assert np.array_equal(remote.read().get(), part)
     part *= -1
     remote.write_from(np.asfortranarray(part)).get()
     assert np.array_equal(owner("base"), base)

@@ -80,9 +80,11 @@ def test_generator_follows_a_training_model(owner, dtype):
     exec(NETWORK, scope := {"torch": torch})
     ours = scope["network"]().to(dtype or torch.float32)
     for version in (1, 2):
-        owner(
-            "with weights.updating(model.state_dict()): model(torch.arange(8)).square().mean().backward(); optimizer.step()"
-        )
+        owner("""
+            with weights.updating(model.state_dict()):
+                model(torch.arange(8)).square().mean().backward()
+                optimizer.step()
+        """)
         assert weights.read_into(ours.state_dict()).get() == version
         for key, tensor in ours.state_dict().items():
             assert torch.equal(tensor, fetch(owner, f"model.state_dict()[{key!r}]").to(tensor.dtype))

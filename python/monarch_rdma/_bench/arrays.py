@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import importlib.util
+import math
 import mmap
 import random
 import zlib
 from collections.abc import Iterable
 from typing import Any
 
+from .. import shared_bytes, shared_empty
 from .._memory import locate
 
-KIND = "torch.empty" if importlib.util.find_spec("torch") else "mmap (torch is not installed)"
+TORCH = importlib.util.find_spec("torch") is not None
 
 _PERIOD = 1_000_003  # a prime, so that bytes which land at a wrong offset differ
 
 
-def empty(size: int) -> Any:
-    if KIND == "torch.empty":
+def empty(size: int, shared: bool = False) -> Any:
+    if TORCH:
         import torch
 
-        return torch.empty(size, dtype=torch.uint8)
-    return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
+        return (shared_empty if shared else torch.empty)(size, dtype=torch.uint8)
+    return shared_bytes(size) if shared else memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
 
 
 def view(array: Any) -> memoryview:
@@ -43,8 +45,8 @@ def fill(arrays: Iterable[Any], seed: int) -> None:
             at = (at + len(part)) % _PERIOD
 
 
-def filled(sizes: Iterable[int], seed: int) -> list[Any]:
-    arrays = [empty(size) for size in sizes]
+def filled(sizes: Iterable[int], seed: int, shared: bool = False) -> list[Any]:
+    arrays = [empty(size, shared) for size in sizes]
     fill(arrays, seed)
     return arrays
 
@@ -56,10 +58,14 @@ def checksum(arrays: Iterable[Any]) -> int:
     return total
 
 
-def gpt2_sizes() -> list[int]:
-    """The bytes of each of GPT-2's 148 float32 tensors."""
+def gpt2_shapes() -> list[tuple[int, ...]]:
+    """Those of its 148 float32 tensors."""
     width = 768
-    block = [width] * 4  # two layer norms
+    block: list[tuple[int, ...]] = [(width,)] * 4  # two layer norms
     for rows, columns in ((1, 3), (1, 1), (1, 4), (4, 1)):  # attention, then the MLP
-        block += [rows * width * columns * width, columns * width]
-    return [4 * count for count in (50257 * width, 1024 * width, *block * 12, width, width)]
+        block += [(rows * width, columns * width), (columns * width,)]
+    return [(50257, width), (1024, width), *block * 12, (width,), (width,)]
+
+
+def gpt2_sizes() -> list[int]:
+    return [4 * math.prod(shape) for shape in gpt2_shapes()]

@@ -13,13 +13,22 @@ from .owner import Owner
 BULK = 256 << 20
 
 
+_served: list[Any] = []
+
+
+def _serve(size: int) -> tuple[int, int]:
+    """Makes the owner's memory, and returns its address and a plain socket's port."""
+    _served[:] = arrays.filled([size], 0)
+    core, address = _native.load(), arrays.address(_served[0])
+    return address, checked(core, core.CeilingServe(address, size))
+
+
 class Ceilings:
     def __init__(self, owner: Owner) -> None:
         self._core, self._pid = _native.load(), owner.pid
-        self.lanes = self._core.Cores()
-        self._remote, port = owner.call("serve_plainly", BULK)
-        (self._array,) = arrays.filled([BULK], 1)
-        self._local = arrays.address(self._array)
+        self._remote, port = owner.call(_serve, BULK)
+        self._arrays = arrays.filled([BULK, BULK], 1)
+        self._local, self._other = map(arrays.address, self._arrays)
         checked(self._core, self._core.WaitCeilingDial(port))
         self.refusal = ""
         try:
@@ -35,6 +44,10 @@ class Ceilings:
         if route == "memory":
             return self._seconds(self._core.WaitCeilingCopy(self._pid, write, self._local, size, self._remote))
         return self._seconds(self._core.WaitCeilingStream(write, self._local, size))
+
+    def memcpy(self, size: int) -> float:
+        """Copying `size` bytes within this process, on all cores."""
+        return self._seconds(self._core.WaitCeilingMemcpy(self._local, self._other, size))
 
     def small(self, route: str, count: int) -> float:
         """The median of `count` reads of 8 bytes."""

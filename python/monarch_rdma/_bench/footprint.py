@@ -54,10 +54,10 @@ def lifecycle(run: Run) -> Iterator[Result]:
 
 def huge(run: Run, route: str) -> Iterator[Result]:
     pair = run.pair(route, [run.scaled(4 << 30)])
-    before = usage.reset_peak(), run.owner.call("reset_peak")
+    before = usage.reset_peak(), run.owner.call(usage.reset_peak)
     whole(pair)()
     whole(pair, write=True)()
-    added = max(usage.peak() - before[0], run.owner.call("peak") - before[1])
+    added = max(usage.peak() - before[0], run.owner.call(usage.peak) - before[1])
     yield Result("memory added by 4 GiB each way", route, "MiB", added / 2**20, "<", 64)
     run.check(pair, whole(pair))
 
@@ -67,9 +67,9 @@ def idle(run: Run, route: str) -> Iterator[Result]:
         whole(run.pair(route, [size]))()
     time.sleep(0.2)
     seconds = 0.1 if run.quick else 3
-    theirs, ours = run.owner.call("cpu_time"), usage.cpu_time()
+    theirs, ours = run.owner.call(usage.cpu_time), usage.cpu_time()
     time.sleep(seconds)
-    used = max(usage.cpu_time() - ours, run.owner.call("cpu_time") - theirs)
+    used = max(usage.cpu_time() - ours, run.owner.call(usage.cpu_time) - theirs)
     yield Result("CPU while idle, connected", route, "%", 100 * used / seconds, "<", 0.05)
 
 

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from .. import RDMAError, configured, is_ibverbs_available
+from .. import RDMAError, configure, configured, is_ibverbs_available
 from .ceilings import BULK
 from .results import Result, Run, timed
 from .transfers import rate, whole
@@ -26,7 +26,7 @@ def bulk(run: Run) -> Iterator[Result]:
         print("skipped: it needs an RDMA device and perftest's ib_read_bw", file=sys.stderr)
         return
     device = port.parent.parent.name
-    run.owner.call("use_nic", device)
+    run.owner.call(configure, rdma_ibverbs_target=f"nic:{device}")
     with configured(rdma_disable_memory_transport=True, rdma_ibverbs_target=f"nic:{device}"):
         trial = whole(run.pair("ibverbs", [8 << 20]))
         size = run.scaled(BULK) if min(timed(trial), timed(trial)) < 0.02 else 32 << 20  # emulation is slow
@@ -42,7 +42,7 @@ def bulk(run: Run) -> Iterator[Result]:
                 raise RDMAError(f"{device} sent {sent} packets, too few for {size} bytes")
             result.note = f"({device} sent {sent} packets for one)"
             yield result
-    run.owner.call("use_nic", None)
+    run.owner.call(configure, rdma_ibverbs_target=None)
 
 
 def _packets(port: Path) -> int:
@@ -53,18 +53,7 @@ def _packets(port: Path) -> int:
 def _rate(tool: str, device: str, size: int) -> float:
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
-    command = [
-        tool,
-        "-F",
-        "-d",
-        device,
-        "-p",
-        str(port),
-        "-s",
-        str(_MESSAGE),
-        "-n",
-        str(max(size // _MESSAGE, 5)),
-    ]
+    command = [tool, "-F", "-d", device, "-p", str(port), "-s", str(_MESSAGE), "-n", str(max(size // _MESSAGE, 5))]
     command += ["--report_gbits", "--output=bandwidth"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:

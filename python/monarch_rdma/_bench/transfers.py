@@ -45,20 +45,21 @@ def bulk(run: Run, route: str) -> Iterator[Result]:
         run.check(pair, whole(pair, write))
 
 
+def latency(pair: Pair, count: int) -> float:
+    """The median of that many reads, in microseconds."""
+    (buffer,), (tensor,) = pair.buffers, pair.local
+    took, clock = [], time.perf_counter
+    for _ in range(count):
+        start = clock()
+        buffer.read_into(tensor).get()
+        took.append(clock() - start)
+    return median(took) * 1e6
+
+
 def small(run: Run, route: str) -> Iterator[Result]:
     pair, count = run.pair(route, [8]), run.scaled(2000)
-    (buffer,), (tensor,) = pair.buffers, pair.local
-
-    def latency() -> float:
-        took, clock = [], time.perf_counter
-        for _ in range(count):
-            start = clock()
-            buffer.read_into(tensor).get()
-            took.append(clock() - start)
-        return median(took) * 1e6
-
-    result = Result("8 B read", route, "us", 0, "<=", 4 if route == "memory" else 2, SMALL_CEILING[route])
-    yield run.compare(result, latency, lambda: run.ceilings.small(route, count) * 1e6)
+    result = Result("8 B read", route, "us", 0, "<=", 3 if route == "memory" else 2, SMALL_CEILING[route])
+    yield run.compare(result, lambda: latency(pair, count), lambda: run.ceilings.small(route, count) * 1e6)
     run.check(pair, whole(pair))
 
 
