@@ -3,6 +3,8 @@ package bindings
 import (
 	"slices"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"monarch_rdma/pkg/rdma"
 )
@@ -29,7 +31,7 @@ type ticketTable struct {
 type ticket struct {
 	transfer *rdma.Transfer
 	cell     []int64
-	waiters  int // threads in WaitTicket, which need no event; guarded by the table's mu
+	waiters  int // threads in attend, which need no event; guarded by the table's mu
 }
 
 // Observe has the results of a ticket about to be issued written to two numbers,
@@ -99,7 +101,29 @@ func (table *ticketTable) remove(id int64) {
 }
 
 // WaitTicket waits up to some seconds for a ticket's end, and returns its state.
-func WaitTicket(id int64, seconds float64) (state int64) {
+func WaitTicket(id int64, seconds float64) int64 {
+	defer func() { lastWake.Store(int64(time.Since(loaded))) }()
+	return attend(id, func(t *rdma.Transfer) bool { return t.Poll(duration(seconds)) })
+}
+
+// PollTicket returns a ticket's state, and says that no thread is going to wait for it.
+func PollTicket(id int64) int64 {
+	return attend(id, func(t *rdma.Transfer) bool { return t.Poll(0) })
+}
+
+// GlanceTicket returns a ticket's state after [rdma.Transfer.Glance].
+func GlanceTicket(id int64) int64 { return attend(id, (*rdma.Transfer).Glance) }
+
+var (
+	loaded   = time.Now()
+	lastWake atomic.Int64
+)
+
+// SinceWake returns the seconds since WaitTicket last returned. Right after it,
+// that is how long the GIL took to get back.
+func SinceWake() float64 { return (time.Since(loaded) - time.Duration(lastWake.Load())).Seconds() }
+
+func attend(id int64, wait func(*rdma.Transfer) bool) (state int64) {
 	defer rescue(&state)
 	tickets.mu.Lock()
 	entry := tickets.byID[id]
@@ -110,7 +134,7 @@ func WaitTicket(id int64, seconds float64) (state int64) {
 	entry.waiters++
 	tickets.mu.Unlock()
 
-	entry.transfer.Poll(duration(seconds))
+	wait(entry.transfer)
 
 	tickets.mu.Lock()
 	defer tickets.mu.Unlock()
@@ -123,6 +147,3 @@ func WaitTicket(id int64, seconds float64) (state int64) {
 	}
 	return state
 }
-
-// PollTicket returns a ticket's state, and says that no thread is going to wait for it.
-func PollTicket(id int64) int64 { return WaitTicket(id, 0) }

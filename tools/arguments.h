@@ -34,4 +34,4 @@ _Static_assert(sizeof(long) == sizeof(long long), "only 64-bit systems are suppo
 #define PyArg_ParseTupleAndKeywords parse_positional
 #undef Py_BuildValue
 #define Py_BuildValue(format, value) \
-  _Generic(value, char *: PyUnicode_FromString, default: PyLong_FromLong)(value)
+  _Generic(value, char *: PyUnicode_FromString, double: PyFloat_FromDouble, default: PyLong_FromLong)(value)

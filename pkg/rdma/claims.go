@@ -66,8 +66,36 @@ type claims struct {
 	// writing takes spans that overlap for equal, so that one descent both
 	// adds a claim and finds what it would race with.
 	writing *btree.BTreeG[span]
-	// strided claims are compared one by one. A tensor with no gaps is a span, so these are few.
-	strided []stridedClaim
+	// strided has the claims with gaps, by their cluster's end.
+	strided btree.Map[uintptr, cluster]
+}
+
+// cluster is strided claims whose bounds overlap, which are compared one by one.
+type cluster struct {
+	span
+	all []stridedClaim
+}
+
+// clusters returns those that overlap the span.
+func (c *claims) clusters(s span) (found []cluster) {
+	c.strided.Ascend(s.start+1, func(_ uintptr, k cluster) bool {
+		if k.overlaps(s) {
+			found = append(found, k)
+		}
+		return k.end < s.end
+	})
+	return found
+}
+
+func (c *claims) addStrided(claim stridedClaim) {
+	joined := cluster{boundsOf(claim.Footprint), []stridedClaim{claim}}
+	for _, k := range c.clusters(joined.span) {
+		if c.strided.Delete(k.end); len(k.all) < len(joined.all) {
+			k, joined = joined, k
+		}
+		joined = cluster{span{min(k.start, joined.start), max(k.end, joined.end)}, append(k.all, joined.all...)}
+	}
+	c.strided.Set(joined.end, joined)
 }
 
 type stridedClaim struct {
@@ -89,7 +117,7 @@ func (c *claims) claim(s span, writing bool) error {
 	if s.start == s.end {
 		return nil
 	}
-	if len(c.strided) > 0 {
+	if c.strided.Len() > 0 {
 		if err := c.checkStrided(s.footprint(), writing); err != nil {
 			return err
 		}
@@ -112,9 +140,11 @@ func (c *claims) claim(s span, writing bool) error {
 }
 
 func (c *claims) checkStrided(f stride.Footprint, writing bool) error {
-	for _, other := range c.strided {
-		if (writing || other.writing) && f.Intersects(other.Footprint) {
-			return race(boundsOf(f), writing, boundsOf(other.Footprint), other.writing)
+	for _, k := range c.clusters(boundsOf(f)) {
+		for _, other := range k.all {
+			if (writing || other.writing) && f.Intersects(other.Footprint) {
+				return race(boundsOf(f), writing, boundsOf(other.Footprint), other.writing)
+			}
 		}
 	}
 	return nil
@@ -146,7 +176,7 @@ func (c *claims) claimAll(parts []stride.Footprint, writing bool) error {
 	for _, f := range parts {
 		switch {
 		case !f.Contiguous():
-			c.strided = append(c.strided, stridedClaim{f, writing})
+			c.addStrided(stridedClaim{f, writing})
 		case writing:
 			c.writing.Set(boundsOf(f))
 		default:

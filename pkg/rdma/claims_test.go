@@ -7,6 +7,8 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"monarch_rdma/internal/stride"
 )
 
 func TestClaimsAgreeWithANaiveModel(t *testing.T) {
@@ -36,6 +38,31 @@ func TestClaimsAgreeWithANaiveModel(t *testing.T) {
 				return races(other) && err.Error() == race(c.span, c.writing, other.span, other.writing).Error()
 			}
 			require.True(t, slices.ContainsFunc(model, named) && strings.Contains(err.Error(), "data race"), "seed %d: %v", seed, err)
+		}
+	}
+}
+
+func TestStridedClaimsAgreeWithTheirBytes(t *testing.T) {
+	for seed := range uint64(200) {
+		random := rand.New(rand.NewPCG(seed, 1))
+		got, written := newClaims(), map[int64]bool{} // has each byte that is claimed
+		for range 100 {
+			start, run, steps, writing := 1+random.Int64N(3000), 1+random.Int64N(3), 1+random.Int64N(8), random.IntN(2) == 0
+			var bytes []int64
+			for i := range steps * run {
+				bytes = append(bytes, start+i/run*16+i%run)
+			}
+			races := slices.ContainsFunc(bytes, func(at int64) bool {
+				wrote, claimed := written[at]
+				return claimed && (wrote || writing)
+			})
+			f := stride.NewFootprint([]int64{steps}, run, stride.View{Offset: start, Strides: []int64{16}})
+			require.Equal(t, races, got.claimAll([]stride.Footprint{f}, writing) != nil, "seed %d", seed)
+			for _, at := range bytes {
+				if !races {
+					written[at] = writing
+				}
+			}
 		}
 	}
 }

@@ -45,6 +45,7 @@ type peer struct {
 	counters *counter.Client
 	stages   *stage.Client
 	dials    [len(routeOrder)]flight.Flight
+	glances  backoff
 
 	mu        sync.Mutex
 	conns     [len(routeOrder)]transport.Conn

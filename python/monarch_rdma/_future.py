@@ -24,6 +24,11 @@ _SUCCEEDED, _PENDING = 0, 1  # states of a ticket; the third is failure
 _SLICE = 0.05  # seconds between looks for Ctrl-C
 _tickets = itertools.count(1)
 
+# Beside a busy thread, the GIL takes 5 ms to get back. For a spell after that has been seen,
+# a wait for a small transfer first keeps it for a moment.
+_SLOW_RETURN, _CROWDED_SPELL = 0.002, 0.5
+_crowded_until = 0.0
+
 
 class Future(Generic[T]):
     """An operation that has been started. It goes on even if this object is thrown away.
@@ -104,6 +109,9 @@ class Future(Generic[T]):
         return mirror
 
     def __await__(self) -> Generator[Any, None, T]:
+        if self._ticket:
+            yield  # other tasks run first, and may start transfers of their own
+            self._glance()
         if not self.done():
             yield from self.as_asyncio()
         return self.get()
@@ -122,17 +130,31 @@ class Future(Generic[T]):
             self._memory = None
 
     def _wait(self, timeout: float | None) -> None:
-        deadline = None if timeout is None else time.monotonic() + seconds(timeout, allow_zero=True)
+        global _crowded_until
+        began = time.monotonic()
+        deadline = None if timeout is None else began + seconds(timeout, allow_zero=True)
+        if began < _crowded_until and deadline != began:
+            self._glance()
         while ticket := self._ticket:
             core = _runtime.core or _runtime.start()
             wait = _SLICE if deadline is None else max(0.0, min(_SLICE, deadline - time.monotonic()))
-            try:
-                self._settle(core, core.WaitTicket(ticket, wait))
-            except BaseException:
-                self.done()  # an end that this thread saw is reported to no other
-                raise
+            self._collect(core, core.WaitTicket, ticket, wait)
+            if (now := time.monotonic()) - began > _SLOW_RETURN < core.SinceWake():
+                _crowded_until = now + _CROWDED_SPELL
             if self._ticket and not wait:
                 raise TimeoutError(f"no result after {timeout} s; the operation goes on")
+
+    def _glance(self) -> None:
+        if ticket := self._ticket:
+            core = _runtime.core or _runtime.start()
+            self._collect(core, core.GlanceTicket, ticket)
+
+    def _collect(self, core: Core, wait: Callable[..., int], *arguments: float) -> None:
+        try:
+            self._settle(core, wait(*arguments))
+        except BaseException:
+            self.done()  # an end that this thread saw is reported to no other
+            raise
 
     def _settle(self, core: Core, state: int) -> None:
         """Publishes an end. Threads may race here: all but the first change nothing."""

@@ -1,13 +1,10 @@
 """Other processes for the tests, and the bytes that they compare."""
 
 import ast
-import ctypes
 import os
-import platform
 import random
 import signal
 import socket
-import struct
 import subprocess
 import sys
 import textwrap
@@ -165,15 +162,3 @@ def read(buffer, **options):
     data = bytearray(buffer.size())
     buffer.read_into(data, **options).get()
     return data
-
-
-def forbid_process_vm():
-    """Has the kernel refuse process_vm_readv and process_vm_writev, as a container's seccomp profile may."""
-    seccomp, readv = {"x86_64": (317, 310), "aarch64": (277, 270)}[platform.machine()]
-    load_number, jump_if_equal, give, eperm, allow = 0x20, 0x15, 0x06, 0x50001, 0x7FFF0000
-    steps = [(load_number, 0, 0, 0), (jump_if_equal, 2, 0, readv), (jump_if_equal, 1, 0, readv + 1)]
-    steps += [(give, 0, 0, allow), (give, 0, 0, eperm)]
-    program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
-    libc, no_new_privileges, set_filter, all_threads = ctypes.CDLL(None), 38, 1, 1
-    assert libc.prctl(no_new_privileges, 1, 0, 0, 0) == 0
-    assert libc.syscall(seccomp, set_filter, all_threads, struct.pack("HP", len(steps), ctypes.addressof(program))) == 0

@@ -8,7 +8,8 @@ import pytest
 
 import monarch_rdma
 from monarch_rdma import BufferDroppedError, Future, PeerUnreachableError, RDMAError, RDMATimeoutError
-from support import MIB, PATIENCE, eventually, pattern, run_script
+from monarch_rdma._bench.crowds import meanwhile
+from support import MIB, PATIENCE, eventually, pattern, read, run_script
 
 
 @pytest.fixture
@@ -119,6 +120,31 @@ def test_await_works_on_loops_in_several_threads(owner):
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         for pulled in pool.map(asyncio.run, [pull() for _ in range(3)]):
             assert pulled == [pattern(size, size) for size in sizes]
+
+
+@pytest.mark.host_only
+def test_task_that_awaits_small_reads_lets_others_run(spawn):
+    buffer, order = spawn("tcp").expose(8), []
+
+    async def pull(name):
+        for _ in range(50):
+            await buffer.read_into(bytearray(8))
+            order.append(name)
+
+    async def both():
+        await asyncio.gather(pull("a"), pull("b"))
+
+    read(buffer)
+    asyncio.run(both())
+    assert order.index("b") < 49 and order.index("a") < 49
+
+
+def test_waits_beside_a_busy_thread_give_the_right_bytes_and_still_time_out(owner, stalled):
+    buffer = owner.expose(8)
+    with meanwhile(int):
+        assert all(read(buffer) == pattern(8) for _ in range(100))
+        with pytest.raises(RDMATimeoutError):
+            read(stalled[1], timeout=0.05)
 
 
 def test_cancelling_the_task_leaves_the_transfer_going(stalled):

@@ -16,7 +16,7 @@ COMMAND = [sys.executable, "-m", "monarch_rdma"]
 REFUSED = [
     sys.executable,
     "-c",
-    "import os, sys, support as s; s.forbid_process_vm(); os.execv(sys.argv[1], sys.argv[1:])",
+    "import os, sys, monarch_rdma._bench.seccomp as s; s.forbid_process_vm(); os.execv(sys.argv[1], sys.argv[1:])",
 ]
 
 

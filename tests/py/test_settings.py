@@ -123,6 +123,7 @@ def test_refused_memory_route_falls_back_and_says_why_once(spawn, when):
         buffer = RDMABuffer.from_bytes({buffer.to_bytes()!r})
         if {when == "after"}:
             assert buffer.transport == "memory"
+        from monarch_rdma._bench.seccomp import forbid_process_vm
         forbid_process_vm()
         assert read(buffer) == read(buffer) == pattern(300_000)
         buffer.write_from(pattern(300_000, 2)).get()

@@ -28,7 +28,10 @@ def test_shared_memory_moves_on_every_route_until_it_is_dropped(route, owner, si
 
 def test_it_is_mapped_where_process_vm_readv_is_refused_and_needs_no_owner(spawn):
     owner, holder = spawn("memory"), spawn("memory", rdma_allow_tcp_fallback=False)
-    holder("forbid_process_vm(); read(b[:1])", b=owner(SHARE, size=MIB, options={}))
+    holder(
+        "from monarch_rdma._bench.seccomp import *; forbid_process_vm(); read(b[:1])",
+        b=owner(SHARE, size=MIB, options={}),
+    )
     owner.freeze()
     source = "RDMAAction().fetch_add(b, old := bytearray(8), 0).submit().get(); b.transport, old, read(b)"
     assert holder(source) == ("memory", pattern(8), pattern(MIB))

@@ -58,7 +58,8 @@ def _wake(count: int) -> list[float]:
     """The clock is the host's, so the other process can compare these times with its own."""
     times = []
     for _ in range(count):
-        kept["seen"] = kept["signal"].wait(kept["seen"] + 1).get()
+        kept["seen"] += 1
+        kept["signal"].wait(kept["seen"]).get()
         times.append(time.monotonic())
     return times
 

@@ -40,7 +40,8 @@ def bulk(run: Run, route: str) -> Iterator[Result]:
     size = run.scaled(BULK)
     pair = run.pair(route, [size])
     for name, write in (("read", False), ("write", True)):
-        result = Result(f"256 MiB {name}", route, "GB/s", 0, ">=", 0.9, BULK_CEILING[route])
+        target = 1.2 if route == "tcp" and not write else 0.9
+        result = Result(f"256 MiB {name}", route, "GB/s", 0, ">=", target, BULK_CEILING[route])
         yield run.compare(result, rate(size, whole(pair, write)), ceiling_rate(run, route, write), rounds=21)
         run.check(pair, whole(pair, write))
 
