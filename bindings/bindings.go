@@ -16,6 +16,7 @@ import (
 	"strings"
 	"time"
 
+	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/transport"
 	"monarch_rdma/pkg/rdma"
 )
@@ -154,6 +155,17 @@ func WaitTransport(handle int64, timeout float64) string {
 		defer cancel()
 		return manager.Transport(ctx, b)
 	})
+}
+
+// Try returns 1 if it has done a small read, or else write, at once.
+func Try(read, handle, address, size int64) (done int64) {
+	var panicked error // the usual call will meet it too
+	defer guard.Catch(&panicked)
+	b, _ := rdma.ParseBuffer(bytesObject(handle))
+	if read != 0 {
+		return flag(manager.TryRead(memory(address, size), b))
+	}
+	return flag(manager.TryWrite(b, memory(address, size)))
 }
 
 // Read starts a read under a ticket that Python has chosen, and returns its state.

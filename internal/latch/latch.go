@@ -10,6 +10,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"monarch_rdma/internal/spin"
 )
 
 const (
@@ -33,21 +35,19 @@ func (l *Latch) Set() {
 	}
 }
 
-// spinSpell is how long Wait stays awake, yielding its core to whoever wants it.
+// spinSpell is how long Wait stays awake.
 const spinSpell = 50 * time.Microsecond
 
 // Wait blocks this thread until Set, for limit at most.
 func (l *Latch) Wait(limit time.Duration) {
-	for start := time.Now(); !l.IsSet(); {
-		switch waited := time.Since(start); {
-		case waited >= limit:
+	start := time.Now()
+	for spin.Until(min(limit, spinSpell), l.IsSet); !l.IsSet(); {
+		waited := time.Since(start)
+		if waited >= limit {
 			return
-		case waited < spinSpell:
-			_, _, _ = unix.Syscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
-		default:
-			l.state.CompareAndSwap(unset, watched)
-			left := unix.NsecToTimespec(int64(limit - waited))
-			_, _, _ = unix.Syscall6(unix.SYS_FUTEX, uintptr(unsafe.Pointer(&l.state)), futexWait, watched, uintptr(unsafe.Pointer(&left)), 0, 0)
 		}
+		l.state.CompareAndSwap(unset, watched)
+		left := unix.NsecToTimespec(int64(limit - waited))
+		_, _, _ = unix.Syscall6(unix.SYS_FUTEX, uintptr(unsafe.Pointer(&l.state)), futexWait, watched, uintptr(unsafe.Pointer(&left)), 0, 0)
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/sock"
 	"monarch_rdma/internal/wire"
 )
 
@@ -26,14 +27,21 @@ func AnswerInTurn(s *Stream, answer func(wire.Message) (wire.Status, []byte)) {
 
 // Exchange sends a request to [AnswerInTurn] and reads its reply, on this
 // goroutine. After an error, which is ErrHungUp or ctx's, the stream is closed.
-func (s *Stream) Exchange(ctx context.Context, request wire.Message) (reply wire.Message, err error) {
+func (s *Stream) Exchange(ctx context.Context, request wire.Message) (wire.Message, error) {
+	var rest sock.Vector
+	rest.Add(request.Append(nil))
+	return s.FinishExchange(ctx, request.ID, &rest)
+}
+
+// FinishExchange is Exchange for a request that has been sent but for the rest.
+func (s *Stream) FinishExchange(ctx context.Context, id uint64, rest *sock.Vector) (reply wire.Message, err error) {
 	stop := context.AfterFunc(ctx, s.Shutdown)
-	if _, err = s.Write(request.Append(nil)); err == nil {
+	if err = s.Send(rest); err == nil {
 		s.Expect(2 * time.Millisecond)
 		reply, err = wire.ReadMessage(s)
 	}
 	stop()
-	if err == nil && reply.ID == request.ID {
+	if err == nil && reply.ID == id {
 		return reply, nil
 	}
 	s.Abort()

@@ -21,6 +21,7 @@ import (
 	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/memfd"
 	"monarch_rdma/internal/sock"
+	"monarch_rdma/internal/spin"
 )
 
 const (
@@ -29,7 +30,7 @@ const (
 	// The file is a page of two controls, and then the bytes of each direction.
 	page     = 4096
 	fileSize = page + 2*size
-	// spinSpell is how long a side waits awake, yielding its core to whoever wants it.
+	// spinSpell is how long a side waits awake.
 	spinSpell = 100 * time.Microsecond
 )
 
@@ -133,9 +134,7 @@ func (e *end) ready() uint64 { return e.theirs.bytes.Load() + e.slack - e.at }
 
 // spin waits awake until the end is ready, for limit at most.
 func (r *Ring) spin(e *end, limit time.Duration) uint64 {
-	for start := time.Now(); e.ready() == 0 && !r.socket.Down() && time.Since(start) < limit; {
-		_, _, _ = unix.Syscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
-	}
+	spin.Until(limit, func() bool { return e.ready() != 0 || r.socket.Down() })
 	return e.ready()
 }
 

@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"monarch_rdma/internal/fd"
+	"monarch_rdma/internal/spin"
 )
 
 // threadSpell is how long a transfer waits in the kernel before it parks.
@@ -111,25 +112,17 @@ func (s *Socket) ready(events int16, wait time.Duration) (ready bool) {
 	return ready || err != nil
 }
 
-// spinSpell is how long Expect stays awake. Waking a sleeping core can cost
-// more than a round trip does.
+// spinSpell is how long Expect stays awake.
 const spinSpell = 50 * time.Microsecond
 
 // Expect waits up to limit for input, on this thread, and returns how many
 // bytes can be read without waiting.
 func (s *Socket) Expect(limit time.Duration) (n int) {
 	start := time.Now()
-	for !s.ready(unix.POLLIN, 0) {
-		waited := time.Since(start)
-		if waited >= limit {
+	if !spin.Until(min(limit, spinSpell), func() bool { return s.ready(unix.POLLIN, 0) }) {
+		if left := limit - time.Since(start); limit <= spinSpell || left <= 0 || !s.ready(unix.POLLIN, left) {
 			return 0
 		}
-		if waited > spinSpell {
-			s.ready(unix.POLLIN, limit-waited)
-			break
-		}
-		// The peer may be waiting for this very core.
-		_, _, _ = unix.Syscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
 	}
 	_ = s.use(func(fd int) (err error) {
 		n, err = unix.IoctlGetInt(fd, unix.SIOCINQ)

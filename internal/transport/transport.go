@@ -9,6 +9,7 @@ import (
 
 	"monarch_rdma/internal/fault"
 	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/wire"
 )
 
 // A Dialer connects one route to an owner. An error of kind
@@ -33,6 +34,17 @@ type Conn interface {
 	// Close frees the Conn. Unless it is broken, its jobs have all ended.
 	Close()
 }
+
+// Immediate is a Conn that needs nobody's help for a small operation.
+type Immediate interface {
+	// Try does an operation of up to InlineSize, and reports whether it succeeded.
+	// If not, a job will find out why.
+	Try(kind wire.Kind, op Op) bool
+}
+
+// InlineSize is the most that is copied at the call, which takes about as long
+// as waking a thread would.
+const InlineSize = 128 << 10
 
 // ErrAgain is the failure of an operation whose Conn broke through no fault of
 // its own. It goes on over a new one.

@@ -12,6 +12,9 @@ type Method uint8
 // are ignored.
 const DropMethod Method = 1
 
+// MessageHeadSize is what a Message has before its body.
+const MessageHeadSize = 16
+
 // MaxBody is the longest body of a Message.
 const MaxBody = 64 << 10
 
@@ -30,7 +33,7 @@ func (m *Message) Append(b []byte) []byte {
 
 // ReadMessage reads one message.
 func ReadMessage(from io.Reader) (Message, error) {
-	var head [16]byte
+	var head [MessageHeadSize]byte
 	if _, err := io.ReadFull(from, head[:]); err != nil {
 		return Message{}, err
 	}

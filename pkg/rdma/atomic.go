@@ -92,12 +92,25 @@ func (t *Transfer) runAtomics(g atomics, allowed wire.Routes) {
 			rest = append(rest, *op)
 		}
 	}
-	if len(rest) > 0 {
+	switch {
+	case len(rest) == 0:
+	case len(rest) <= wire.MaxAtomics && !t.aborted() && mappable(rest, allowed) == nil:
+		t.leave(g.peer, t.beginAtomics(g.peer, rest, allowed))
+	default:
 		t.spawn(func(ctx context.Context) []Failure {
 			t.sendAtomics(ctx, g.peer, rest, allowed)
 			return nil
 		})
 	}
+}
+
+func mappable(ops []atomicOp, allowed wire.Routes) (words []transport.Op) {
+	for _, op := range ops {
+		if op.offers&allowed&wire.Mapped != 0 {
+			words = append(words, transport.Op{Remote: op.Word})
+		}
+	}
+	return words
 }
 
 // applyHere does an atomic with this process's CPU, if the memory is its own or mapped.
@@ -126,30 +139,30 @@ func (t *Transfer) applyHere(p *peer, op *atomicOp, allowed wire.Routes) bool {
 }
 
 func (t *Transfer) sendAtomics(ctx context.Context, p *peer, ops []atomicOp, allowed wire.Routes) {
-	var mappable []transport.Op
-	for _, op := range ops {
-		if op.offers&allowed&wire.Mapped != 0 {
-			mappable = append(mappable, transport.Op{Remote: op.Word})
-		}
-	}
-	if mappable != nil { // whatever goes wrong here, the owner's CPU will do
+	if words := mappable(ops, allowed); words != nil { // whatever goes wrong here, the owner's CPU will do
 		if _, conn, err := p.connect(ctx, choice{offers: wire.Mapped, allowed: allowed}); err == nil {
-			conn.(*shm.Mapped).Fetch(ctx, mappable)
+			conn.(*shm.Mapped).Fetch(ctx, words)
 		}
 	}
 	ops = slices.DeleteFunc(ops, func(op atomicOp) bool { return ctx.Err() == nil && t.applyHere(p, &op, allowed) })
+	for batch := range slices.Chunk(ops, wire.MaxAtomics) {
+		e := t.beginAtomics(p, batch, allowed)
+		e.Finish(ctx, e.settle)
+	}
+}
 
+// beginAtomics sends one request if it can do so at once.
+func (t *Transfer) beginAtomics(p *peer, ops []atomicOp, allowed wire.Routes) *errand {
 	route := wire.TCP
-	if p.SameSite() {
+	if p.SameSite() && allowed&sameHost != 0 {
 		route = wire.Memory
 	}
-	for batch := range slices.Chunk(ops, wire.MaxAtomics) {
-		request := make([]wire.Atomic, len(batch))
-		for i := range batch {
-			request[i] = batch[i].Atomic
-		}
-		p.counters.Apply(ctx, request, func(i int, old int64, err error) { t.settleAtomic(p, &batch[i], route, old, err) })
+	all := make([]wire.Atomic, len(ops))
+	for i := range ops {
+		all[i] = ops[i].Atomic
 	}
+	p.adopt() // an earlier request would be in the way
+	return &errand{p.counters.Begin(all), func(i int, old int64, err error) { t.settleAtomic(p, &ops[i], route, old, err) }}
 }
 
 func (t *Transfer) settleAtomic(p *peer, op *atomicOp, route wire.Routes, old int64, err error) {

@@ -68,6 +68,8 @@ type claims struct {
 	writing *btree.BTreeG[span]
 	// strided has the claims with gaps, by their cluster's end.
 	strided btree.Map[uintptr, cluster]
+	// first makes the first operation's claims, which matter only once there is a second.
+	first func()
 }
 
 // cluster is strided claims whose bounds overlap, which are compared one by one.
@@ -117,6 +119,7 @@ func (c *claims) claim(s span, writing bool) error {
 	if s.start == s.end {
 		return nil
 	}
+	c.catchUp()
 	if c.strided.Len() > 0 {
 		if err := c.checkStrided(s.footprint(), writing); err != nil {
 			return err
@@ -164,6 +167,22 @@ func (c *claims) check(f stride.Footprint, writing bool) (err error) {
 		c.reading.byEnd.Ascend(bounds.start+1, func(end, start uintptr) bool { return meet(span{start, end}, false) })
 	}
 	return cmp.Or(err, c.checkStrided(f, writing))
+}
+
+// claimLazily is claimAll, but leaves the work for later if there is nothing to race with.
+func (c *claims) claimLazily(parts func() []stride.Footprint, writing bool) error {
+	if c.catchUp(); c.writing.Len()+c.reading.byEnd.Len()+c.strided.Len() > 0 {
+		return c.claimAll(parts(), writing)
+	}
+	c.first = func() { _ = c.claimAll(parts(), writing) }
+	return nil
+}
+
+func (c *claims) catchUp() {
+	if first := c.first; first != nil {
+		c.first = nil
+		first()
+	}
 }
 
 // claimAll is claim for all the parts of one operation, which do not race with each other.

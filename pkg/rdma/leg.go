@@ -30,6 +30,16 @@ func (g *group) add(op transport.Op) {
 	g.size += op.Remote.Size
 }
 
+// adopt adds operations, and may keep their slice.
+func (g *group) adopt(ops []transport.Op) {
+	if len(g.ops) == 0 {
+		g.ops = ops[:0]
+	}
+	for i := range ops {
+		g.add(ops[i])
+	}
+}
+
 // leg is a group on its way over one route. It has a hold on its transfer.
 type leg struct {
 	transfer *Transfer

@@ -29,6 +29,27 @@ func (m *Manager) StartWrite(dst Buffer, src []byte, timeout time.Duration, opti
 	return m.start(wire.Write, &dst.handle, src, timeout, options)
 }
 
+// TryRead does a small read from an owner on this host, if that needs no waiting,
+// and reports whether it has. It saves the cost of a [Transfer]. After false, use
+// [Manager.StartRead], which also says what is wrong.
+func (m *Manager) TryRead(dst []byte, src Buffer) bool { return m.try(wire.Read, &src.handle, dst) }
+
+// TryWrite is [Manager.TryRead] for a write.
+func (m *Manager) TryWrite(dst Buffer, src []byte) bool { return m.try(wire.Write, &dst.handle, src) }
+
+func (m *Manager) try(kind wire.Kind, h *wire.Handle, local []byte) bool {
+	op, err := m.newOp(kind, h, local, nil)
+	if err != nil || op.Remote.Size > transport.InlineSize || m.closed.Load() {
+		return false
+	}
+	_, conn := m.peer(h.Owner).best(choice{offers: h.Offers, allowed: m.routes()})
+	if c, ok := conn.(transport.Immediate); !ok || !c.Try(kind, op) {
+		return false
+	}
+	m.counters.add(wire.Memory, 1, op.Remote.Size)
+	return true
+}
+
 func (m *Manager) start(kind wire.Kind, h *wire.Handle, local []byte, timeout time.Duration, options []Option) (*Transfer, error) {
 	op, err := m.newOp(kind, h, local, options)
 	if err != nil {

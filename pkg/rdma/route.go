@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"monarch_rdma/internal/counter"
@@ -38,6 +39,14 @@ func (m *Manager) routes() (routes wire.Routes) {
 	return routes
 }
 
+// paths returns how atomics may travel.
+func (m *Manager) paths() link.Paths {
+	if m.settings.Load().DisableMemoryTransport {
+		return link.TCPPath
+	}
+	return link.AnyPath
+}
+
 // peer is the routes to one owner.
 type peer struct {
 	*link.Peer
@@ -46,6 +55,8 @@ type peer struct {
 	stages   *stage.Client
 	dials    [len(routeOrder)]flight.Flight
 	glances  backoff
+	awaiting atomic.Pointer[Transfer] // the last to leave an errand
+	adopter  *transport.Adopter
 
 	mu        sync.Mutex
 	conns     [len(routeOrder)]transport.Conn
@@ -89,7 +100,8 @@ func (p *peer) pardon(began time.Time) bool {
 
 func newPeer(m *Manager, owner *wire.Owner) *peer {
 	p := &peer{Peer: link.NewPeer(owner, m.settings.Load().Encrypt), manager: m}
-	p.counters, p.stages = counter.NewClient(p.Peer), stage.NewClient(p.Peer, p.move)
+	p.counters, p.stages = counter.NewClient(p.Peer, m.paths), stage.NewClient(p.Peer, p.move)
+	p.adopter = transport.NewAdopter(p.adopt)
 	return p
 }
 

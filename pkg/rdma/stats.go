@@ -39,9 +39,13 @@ func (t *Transfer) count(route wire.Routes, operations int, bytes uint64) {
 	if route&sameHost != 0 {
 		route = wire.Memory
 	}
-	t.manager.counters[route].operations.Add(int64(operations))
-	t.manager.counters[route].bytes.Add(int64(bytes))
+	t.manager.counters.add(route, operations, bytes)
 	t.routes.Or(uint32(route))
+}
+
+func (c *counters) add(route wire.Routes, operations int, bytes uint64) {
+	c[route].operations.Add(int64(operations))
+	c[route].bytes.Add(int64(bytes))
 }
 
 func (m *Manager) countFailures(failures []Failure) {

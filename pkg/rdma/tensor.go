@@ -62,12 +62,16 @@ func (l *Layout) check(side string, size int, written bool) (shape []int64, err 
 	if l.Dim < 0 || l.Dim >= len(l.Shape) {
 		return nil, invalid("dim %d is out of range for a tensor of %d dimensions", l.Dim, len(l.Shape))
 	}
-	sorted := slices.Sorted(slices.Values(l.Index))
-	for i, index := range sorted {
+	indexes := l.Index
+	if written {
+		indexes = slices.Clone(indexes)
+		slices.Sort(indexes)
+	}
+	for i, index := range indexes {
 		if index < 0 || index >= l.Shape[l.Dim] {
 			return nil, invalid("the %s index %d is out of range for a dimension of size %d", side, index, l.Shape[l.Dim])
 		}
-		if written && i > 0 && index == sorted[i-1] {
+		if written && i > 0 && index == indexes[i-1] {
 			return nil, invalid("data race: the destination's index has %d twice", index)
 		}
 	}
@@ -161,14 +165,13 @@ func (a *Action) addTensor(kind wire.Kind, h *wire.Handle, remote *Layout, local
 			return err
 		}
 	}
-	if err := a.claims.claimAll(footprints(p, local, ops), kind == wire.Read); err != nil {
+	if err := a.claims.claimLazily(func() []stride.Footprint { return footprints(p, local, ops) }, kind == wire.Read); err != nil {
 		return err
 	}
 	if a.count++; ops == nil {
 		a.staged = append(a.staged, staged{a.manager.peer(h.Owner), stage.Job{Kind: kind, Plan: *p, Op: op, Offers: h.Offers}})
-	}
-	for _, op := range ops {
-		a.group(kind, h).add(op)
+	} else {
+		a.group(kind, h).adopt(ops)
 	}
 	return nil
 }

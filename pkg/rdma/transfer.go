@@ -34,6 +34,8 @@ type Transfer struct {
 	open      int    // holds not yet released; it ends with the last
 	then      func() // runs, under a hold, once all else has succeeded
 	legs      []*leg
+	errand    *errand
+	helped    bool // a waiter has been, and may not come again
 	failures  []Failure
 	cause     error // why it was aborted
 	timer     *time.Timer
@@ -287,6 +289,7 @@ func (t *Transfer) help(limit time.Duration) {
 	for _, l := range legs {
 		l.conn.Help(&l.job, limit)
 	}
+	t.runErrand(limit)
 }
 
 // Poll blocks this thread for up to limit, and reports whether the transfer has ended. If not,

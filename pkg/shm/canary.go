@@ -10,7 +10,7 @@ import (
 )
 
 // A canary is a page that the owner maps at a random address, and that its
-// forks do not inherit. Every copy touches it first, so one that reaches another
+// forks do not inherit. A copy touches it first, so one that reaches another
 // process, after a pid is reused or an exec, faults before it moves a byte.
 //
 // The page starts with a secret. A holder shows that it may read the owner's

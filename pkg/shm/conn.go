@@ -20,6 +20,8 @@ type conn struct {
 
 func (c *conn) Start(job *transport.Job) { c.start(job, c) }
 
+func (c *conn) Try(kind wire.Kind, op transport.Op) bool { return try(c, kind, op) }
+
 func (c *conn) Help(job *transport.Job, limit time.Duration) { c.copiers.help(job, limit) }
 
 // Cancel has nothing to do: the copies under way end within milliseconds.
@@ -41,6 +43,9 @@ func (c *conn) copy(kind wire.Kind, call *call) error {
 }
 
 func (c *conn) move(kind wire.Kind, call *call, todo []leased) error {
+	if kind == wire.Read && len(todo) == 1 && c.readByPulse(&todo[0]) {
+		return nil
+	}
 	for len(todo) > 0 {
 		call.begin(kind, c.canary)
 		for _, piece := range todo {
@@ -62,6 +67,17 @@ func (c *conn) move(kind wire.Kind, call *call, todo []leased) error {
 		}
 	}
 	return nil
+}
+
+// readByPulse tries a small read without the canary.
+func (c *conn) readByPulse(piece *leased) bool {
+	first, err := c.directory.entry(0)
+	if err != nil || piece.Size == 0 || piece.Size > transport.InlineSize || !first.pulse.beats() {
+		return false
+	}
+	local := []unix.Iovec{{Base: &piece.Local()[0], Len: piece.Size}}
+	n, err := unix.ProcessVMReadv(c.pid, local, []unix.RemoteIovec{{Base: piece.address, Len: int(piece.Size)}}, 0)
+	return err == nil && uint64(n) == piece.Size && first.pulse.beats()
 }
 
 // check does for the owner what it would do for a request over a socket.

@@ -34,7 +34,8 @@ type entry struct {
 	size    uint64
 	key     wire.Key
 	access  uint64
-	_       [16]byte
+	pulse   pulse // in the first entry only, and always
+	_       [12]byte
 }
 
 const (

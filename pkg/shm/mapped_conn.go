@@ -214,6 +214,9 @@ func (c *Mapped) Start(job *transport.Job) {
 	})
 }
 
+// Try implements [transport.Immediate].
+func (c *Mapped) Try(kind wire.Kind, op transport.Op) bool { return try(c, kind, op) }
+
 // Cancel implements [transport.Conn].
 func (c *Mapped) Cancel(job *transport.Job) {
 	c.mu.Lock()

@@ -47,18 +47,22 @@ func (s *session) receiveLeases() error {
 	return err
 }
 
-// inlineSize is the most that is copied at the call, which takes about as long
-// as waking a thread would.
-const inlineSize = 128 << 10
+func try(by copier, kind wire.Kind, op transport.Op) bool {
+	call := calls.Get().(*call)
+	defer call.recycle()
+	call.lone = op
+	call.pieces = append(call.pieces[:0], transport.Piece{Op: &call.lone, Size: op.Remote.Size})
+	return by.copy(kind, call) == nil && call.pieces[0].Err == nil
+}
 
 func (s *session) start(job *transport.Job, by copier) {
 	job.Carrier = by
-	if job.Size > inlineSize || len(job.Ops) > 32 {
+	if job.Size > transport.InlineSize || len(job.Ops) > 32 {
 		s.copiers.add(job)
 		return
 	}
 	call := calls.Get().(*call)
-	call.pieces, _ = job.Cut(call.pieces[:0], inlineSize+1, maxPieces)
+	call.pieces, _ = job.Cut(call.pieces[:0], transport.InlineSize+1, maxPieces)
 	finish(job, call)
 }
 

@@ -120,6 +120,9 @@ func (c *conn) Start(job *transport.Job) {
 	c.mu.Lock()
 	defer c.unlock()
 	p := c.poolOf(job)
+	if p == &c.express {
+		noteSmallFrame()
+	}
 	p.queue.Push(job)
 	c.pump(p)
 }
@@ -218,6 +221,9 @@ func (p *pool) nextFrame(streams int, limit uint64) *frame {
 	f := frames.Get().(*frame)
 	f.job = p.queue.Front()
 	chunk := min(max(f.job.Size/uint64(2*streams), minChunk), maxChunk, limit)
+	if courteous() {
+		chunk = min(chunk, courteousChunk)
+	}
 	if f.pieces = p.queue.Cut(f.job, f.pieces[:0], chunk, wire.MaxRanges); len(f.pieces) == 0 {
 		return nil
 	}

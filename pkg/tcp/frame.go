@@ -64,6 +64,7 @@ func (f *frame) encode(epoch, sequence uint64) {
 // send writes the rest of the request. A source that faults costs the stream,
 // since padding in its place would land in the owner's memory.
 func (f *frame) send(stream *link.Stream) error {
+	defer afterFrame(f.size)
 	err := stream.Send(&f.vector)
 	if errors.Is(err, sock.ErrFault) {
 		part, _ := f.vector.Skip()
@@ -108,6 +109,7 @@ func (f *frame) receive(stream *link.Stream) error {
 		}
 	}
 	f.vector.Add(statuses)
+	defer afterFrame(f.size)
 	err := receiveAround(stream, &f.vector, func(part int) { f.pieces[part].Err = transport.ErrLocalMemory })
 	if err == nil {
 		f.record(statuses)

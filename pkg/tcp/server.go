@@ -121,8 +121,10 @@ func (s *session) answer(sequence uint64) error {
 		err = s.receivePayload()
 	}
 	if s.release(); err == nil && size <= smallSize {
+		noteSmallFrame()
 		s.stream.Expect(attention)
 	}
+	afterFrame(size)
 	return err
 }
 

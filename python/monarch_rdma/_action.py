@@ -153,7 +153,7 @@ class RDMAAction:
         before = len(self._operations)
         try:
             for handle, details, location in remote._additions(read, local, dim, *indexes or (None, None)):
-                self._add(("AddTensor", details), handle, location)
+                self._add(("AddTensor", details) if details else read, handle, location)
         except ValueError:
             if len(self._operations) > before:  # earlier shards were taken
                 self._operations = self._operations[:before]

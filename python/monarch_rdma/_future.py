@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 _SUCCEEDED, _PENDING = 0, 1  # states of a ticket; the third is failure
 _SLICE = 0.05  # seconds between looks for Ctrl-C
+TIMES = (int, float)  # the types of timeout that need no closer look
 _tickets = itertools.count(1)
 
 # Beside a busy thread, the GIL takes 5 ms to get back. For a spell after that has been seen,
@@ -213,7 +214,7 @@ def begin(
     cell: Any = None,
 ) -> Future[T]:
     """Calls one of the native functions that take a ticket, keeping `memory` until the end."""
-    if type(timeout) not in (int, float) or not 0 < timeout < 1_000_000_000:
+    if type(timeout) not in TIMES or not 0 < timeout < 1_000_000_000:
         timeout = seconds(timeout)
     future: Future[T] = Future()
     future._ticket = ticket = next(_tickets)

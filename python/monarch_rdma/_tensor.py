@@ -13,10 +13,10 @@ from ._future import Future
 from ._handle import FORMAT, Handle, pack, unpack_state
 from ._memory import Location, locate
 from ._shards import Shard
-from ._strided import Strided, describe, dtype_named, index_list
+from ._strided import Strided, describe, dtype_named, index_list, is_contiguous
 
-Addition = tuple[bytes, bytes, Location]
-"""One call of Go's AddTensor: a handle, the details, and the local memory."""
+Addition = tuple[bytes, bytes | None, Location]
+"""One call of Go's AddTensor: a handle, the details, and the local memory. A flat copy has no details."""
 
 
 class TensorBuffer(Handle):
@@ -124,7 +124,10 @@ class TensorBuffer(Handle):
             return list(self._gather(read, local, operator.index(dim), local_index, remote_index))
         if tuple(tensor.shape) != self._shape:
             raise ValueError(f"the shapes differ: {tuple(tensor.shape)} here, and {self._shape} in the owner")
-        remote = self
+        remote, shard = self, self._shards[0]
+        whole = shard.shape == local.shape == self._shape and shard.buffer._size == local.span[1]
+        if whole and len(self._shards) == 1 and shard.strides == local.strides and is_contiguous(part):
+            return [(shard.buffer._handle, None, local.span)]
         if origin is not None:
             remote = self[tuple(slice(at, at + n) for at, n in zip(origin, local.shape, strict=True))]
         return [_addition(read, local, shard) for shard in remote._involved(read)] or [self._touch(read, local)]
