@@ -79,9 +79,9 @@ def index_list(index: Any, size: int) -> list[int]:
     """Checks a list, range, array or tensor of indexes, of which negative ones count from the end."""
     try:
         listed = index.tolist() if hasattr(index, "tolist") else list(index)
-        if not isinstance(listed, list) or bool in set(map(type, listed)):
+        if not isinstance(listed, list) or bool in (types := set(map(type, listed))):
             raise TypeError
-        numbers = list(map(operator.index, listed))
+        numbers = listed if types == {int} else list(map(operator.index, listed))
     except TypeError:
         raise ValueError("an index is a flat list of integers, and not a mask or a single number") from None
     lowest, highest = min(numbers, default=0), max(numbers, default=-1)

@@ -1,0 +1,36 @@
+"""UCX's own benchmark, in C: `python -m peers.ucx ucx ROUTE RESULTS CASE...`. It cannot check the bytes."""
+
+import json
+import subprocess
+import sys
+import time
+
+from monarch_rdma._bench.sweep import name_of
+
+from .cases import SIZES
+
+ROUTES = {"host": {"UCX_TLS": "sm,self"}, "tcp": {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}}
+CASES = {f"{name_of(size)} {operation}": size for operation in ("read", "write") for size in SIZES}
+
+
+def seconds(case: str, port: int) -> float:
+    """For one transfer at a time. Its writes do not wait for the owner to see them."""
+    size = CASES[case]
+    count, test = min(max((1 << 29) // size, 3), 5000), "ucp_get" if case.endswith("read") else "ucp_put_bw"
+    command = ["ucx_perftest", *f"-p {port} -t {test} -s {size} -n {count} -w {count // 3} -O 1 -f -v".split()]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:
+        try:
+            for _ in range(50):  # until the server listens
+                time.sleep(0.1)
+                client = subprocess.run([*command, "127.0.0.1"], capture_output=True, text=True)
+                if client.returncode == 0:
+                    return float(client.stdout.split()[-1].split(",")[3]) / 1e6
+        finally:
+            server.kill()
+    raise RuntimeError(client.stdout + client.stderr)
+
+
+if __name__ == "__main__":
+    with open(sys.argv[3], "a", buffering=1) as results:
+        for port, case in enumerate(sys.argv[4:], 13337):
+            print(json.dumps({"case": case, "seconds": seconds(case, port)}), file=results)
