@@ -173,7 +173,9 @@ func (r *Ring) pass(e *end, move func(window []byte) (int, error)) (int, error) 
 	if err != nil {
 		return 0, err
 	}
+	raceAcquire()
 	n, err := move(window)
+	raceRelease()
 	e.at += uint64(n)
 	if e.ours.bytes.Store(e.at); e.ours.awaited.Load() != 0 && e.ours.awaited.Swap(0) != 0 {
 		var bell sock.Vector

@@ -99,14 +99,14 @@ func (c *Child) expose(data []byte, options ...rdma.ExposeOption) (rdma.Buffer, 
 	return exposeOn(os.Getenv(childVariable), c.manager, data, options...)
 }
 
-// exposeOn leaves a relay's handles no other way.
+// exposeOn leaves a relay's handles no other way within the host.
 func exposeOn(route string, m *rdma.Manager, data []byte, options ...rdma.ExposeOption) (rdma.Buffer, error) {
 	b, err := m.Expose(data, options...)
 	if err != nil || route != "relay" {
 		return b, err
 	}
-	const relay = 16
-	return rewrite(b, func(handle []byte) { handle[routesAt] &= relay })
+	const direct, mapped = 1, 8
+	return rewrite(b, func(handle []byte) { handle[routesAt] &^= direct | mapped })
 }
 
 func (c *Child) Expose(e Exposure, buffers *[]rdma.Buffer) error {
