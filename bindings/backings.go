@@ -19,10 +19,15 @@ func within(id int64) rdma.Option {
 	return rdma.Within(backings[id])
 }
 
-// NewBacking returns an id for one allocation.
-func NewBacking(address, size int64) int64 {
+// NewBacking returns an id for one allocation, on the GPU with that ordinal or, for -1, the host.
+func NewBacking(address, size, ordinal int64) (result int64) {
+	defer rescue(&result)
+	describe := rdma.NewBacking
+	if ordinal >= 0 {
+		describe = gpu(ordinal).NewBacking
+	}
 	lastBacking++
-	backings[lastBacking] = rdma.NewBacking(memory(address, size))
+	backings[lastBacking] = describe(memory(address, size))
 	return lastBacking
 }
 

@@ -74,10 +74,13 @@ var reportRelease = rdma.OnRelease(events.released)
 
 // Expose returns the new buffer's id and its handle in hex, with a space
 // between. Like every function that returns text, it gives an error as "!" and
-// the error's number.
-func Expose(address, size int64, readOnly, immutable bool) (result string) {
+// the error's number. The ordinal is as for NewBacking.
+func Expose(address, size, ordinal int64, readOnly, immutable bool) (result string) {
 	defer rescueText(&result)
-	options := append(make([]rdma.ExposeOption, 0, 3), reportRelease)
+	options := append(make([]rdma.ExposeOption, 0, 4), reportRelease)
+	if ordinal >= 0 {
+		options = append(options, rdma.OnGPU(gpu(ordinal)))
+	}
 	if readOnly {
 		options = append(options, rdma.ReadOnly())
 	}

@@ -1,6 +1,7 @@
 package bindings
 
 import (
+	"monarch_rdma/internal/cuda"
 	"monarch_rdma/internal/wire"
 	"monarch_rdma/pkg/verbs"
 )
@@ -15,6 +16,17 @@ func Devices() (result string) {
 	host := verbs.NewHost(func() *verbs.Options { return &options })
 	defer host.Close()
 	return toJSON(append([]string{}, host.Describe()...))
+}
+
+// GPUs returns, in JSON, what the driver says of each, or why it says nothing.
+func GPUs() (result string) {
+	defer rescueText(&result)
+	all, err := cuda.Describe()
+	report := map[string]any{"devices": append([]cuda.Description{}, all...), "error": nil}
+	if err != nil {
+		report["error"] = err.Error()
+	}
+	return toJSON(report)
 }
 
 // Addresses returns, in JSON, those that a handle advertises.

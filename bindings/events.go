@@ -20,9 +20,10 @@ type eventQueue struct {
 }
 
 type eventBatch struct {
-	Ended    []int64  `json:"ended,omitempty"`
-	Released []string `json:"released,omitempty"`
-	Logs     [][2]any `json:"logs,omitempty"`
+	Ended    []int64     `json:"ended,omitempty"`
+	Released []string    `json:"released,omitempty"`
+	Logs     [][2]any    `json:"logs,omitempty"`
+	Staged   [][2]string `json:"staged,omitempty"` // a kind of operation, and why
 }
 
 func (q *eventQueue) post(add func(*eventBatch)) {
@@ -90,5 +91,11 @@ func (f logForwarder) WithGroup(string) slog.Handler          { return f }
 
 func (logForwarder) Handle(_ context.Context, record slog.Record) error {
 	events.post(func(b *eventBatch) { b.Logs = append(b.Logs, [2]any{20 + int(record.Level)*10/4, record.Message}) })
+	record.Attrs(func(attr slog.Attr) bool {
+		if attr.Key == "staged" {
+			events.post(func(b *eventBatch) { b.Staged = append(b.Staged, [2]string{attr.Value.String(), record.Message}) })
+		}
+		return true
+	})
 	return nil
 }

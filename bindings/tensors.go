@@ -52,9 +52,9 @@ func AddAtomic(id, handle, address, size, backing, details int64) int64 {
 	return withBuffer(handle, func(b rdma.Buffer) (int64, error) {
 		n := numbersOf(details)
 		if len(n) == 1 {
-			return 0, actions[id].FetchAdd(b, memory(address, size), n[0])
+			return 0, actions[id].FetchAdd(b, memory(address, size), n[0], within(backing))
 		}
-		return 0, actions[id].CompareAndSwap(b, memory(address, size), n[0], n[1])
+		return 0, actions[id].CompareAndSwap(b, memory(address, size), n[0], n[1], within(backing))
 	})
 }
 

@@ -9,3 +9,16 @@ prepare() {
 	echo "Building and installing into .venv (the first time, this downloads torch)" >&2
 	pip install --quiet --editable ".[$1]"
 }
+
+# find_headers puts on CPATH the real headers that our declarations and the stand-ins are checked against:
+# CUDA's from torch's packages, and rdma-core's from _build/rdma-core if that is there.
+find_headers() {
+	local packages
+	packages=$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+	mkdir -p _build/include
+	ln -sfn "$packages/triton/backends/nvidia/include/crt" _build/include/crt
+	[[ ! -d _build/rdma-core ]] || ln -sfn "$PWD/_build/rdma-core/include/infiniband" _build/include/infiniband
+	for directory in "$PWD/_build/include" "$packages"/nvidia/{cu1?,cuda_runtime}/include; do
+		[[ ! -d $directory ]] || export CPATH=${CPATH:+$CPATH:}$directory
+	done
+}

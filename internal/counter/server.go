@@ -11,6 +11,7 @@ import (
 	"time"
 	"unsafe"
 
+	"monarch_rdma/internal/cuda"
 	"monarch_rdma/internal/link"
 	"monarch_rdma/internal/region"
 	"monarch_rdma/internal/safe"
@@ -35,8 +36,11 @@ func Apply(word []byte, op *wire.Atomic) int64 {
 	}
 }
 
-// Store puts an old value into a user's memory.
-func Store(dst []byte, old int64) error {
+// Store puts an old value into a user's memory, which may be on a GPU.
+func Store(dst []byte, gpu *cuda.Device, old int64) error {
+	if gpu != nil {
+		return gpu.Copy(dst, binary.NativeEndian.AppendUint64(nil, uint64(old)))
+	}
 	if safe.Touch(dst, true, func() { binary.NativeEndian.PutUint64(dst, uint64(old)) }) != nil {
 		return transport.ErrLocalMemory
 	}
@@ -57,6 +61,8 @@ type Server struct {
 	mu      sync.Mutex
 	waiters map[wire.BufferID]map[*waiter]struct{}
 	gates   map[wire.BufferID]*gate
+
+	onGPU sync.Mutex // makes a copy out and back one step
 
 	replying sync.Mutex
 	last     map[wire.HolderID]lastRequest
@@ -117,8 +123,27 @@ func (s *Server) withWord(want *wire.Range, writes bool, f func(word []byte)) wi
 		return wire.ReadOnly
 	case transport.AddressOf(word)%WordSize != 0:
 		return wire.Misaligned
+	case r.GPU != nil:
+		return s.withCopy(r.GPU, word, f)
 	case safe.Touch(word, true, func() { f(word) }) != nil:
 		return wire.BadMemory
+	}
+	return wire.OK
+}
+
+// withCopy has f act on a word of a GPU's memory, atomically among holders but not kernels.
+func (s *Server) withCopy(gpu *cuda.Device, word []byte, f func(word []byte)) wire.Status {
+	s.onGPU.Lock()
+	defer s.onGPU.Unlock()
+	here := NewWord()
+	err := gpu.Copy(here, word)
+	if before := [WordSize]byte(here); err == nil {
+		if f(here); [WordSize]byte(here) != before {
+			err = gpu.Copy(word, here)
+		}
+	}
+	if err != nil {
+		return wire.GPUFailed
 	}
 	return wire.OK
 }

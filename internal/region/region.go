@@ -5,6 +5,7 @@ package region
 import (
 	"sync/atomic"
 
+	"monarch_rdma/internal/cuda"
 	"monarch_rdma/internal/wire"
 )
 
@@ -17,6 +18,7 @@ type Region struct {
 	ID     wire.BufferID
 	Key    wire.Key
 	Data   []byte
+	GPU    *cuda.Device // nil unless Data is on one, where the CPU may not touch it
 	Access wire.Access
 	Offers wire.Routes
 

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"monarch_rdma/internal/cuda"
 	"monarch_rdma/internal/fault"
 	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/wire"
@@ -56,8 +57,8 @@ func (t *Table) Export(e Exporter) { t.exporters = append(t.exporters, e) }
 
 // Expose opens data to holders. onRelease, if not nil, is called once nothing
 // can touch data again.
-func (t *Table) Expose(data []byte, access wire.Access, offers wire.Routes, onRelease func(wire.BufferID)) (*Region, error) {
-	r := &Region{Data: data, Access: access, Offers: offers, onRelease: onRelease}
+func (t *Table) Expose(data []byte, gpu *cuda.Device, access wire.Access, offers wire.Routes, onRelease func(wire.BufferID)) (*Region, error) {
+	r := &Region{Data: data, GPU: gpu, Access: access, Offers: offers, onRelease: onRelease}
 	if !t.insert(r) {
 		return nil, fault.Errorf(fault.Failed, "this process already has %d live buffers, the limit: drop some", MaxRegions)
 	}

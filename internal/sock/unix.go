@@ -9,18 +9,21 @@ import (
 	"monarch_rdma/internal/fd"
 )
 
-// PeerPID returns the pid at the other end of a unix socket, as the kernel
-// tells it: zero if that process is not visible from this pid namespace.
-func (s *Socket) PeerPID() (pid int, err error) {
+// Credentials returns who is at the other end of a unix socket, as the kernel
+// tells it. The pid is zero if that process is not visible from this pid namespace.
+func (s *Socket) Credentials() (pid, uid int, err error) {
 	err = s.use(func(fd int) error {
 		credentials, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
 		if err == nil {
-			pid = int(credentials.Pid)
+			pid, uid = int(credentials.Pid), int(credentials.Uid)
 		}
 		return err
 	})
-	return pid, err
+	return pid, uid, err
 }
+
+// HungUp reports whether the other end has gone by now.
+func (s *Socket) HungUp() bool { return s.Down() || s.ready(unix.POLLRDHUP, 0) }
 
 // SendFD passes a descriptor over a unix socket, attached to one zero byte.
 func (s *Socket) SendFD(passed int) error {

@@ -3,7 +3,6 @@ package stage
 import (
 	"context"
 	"errors"
-	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -20,8 +19,8 @@ import (
 const keepIdle = time.Second
 
 // A Mover moves contiguous ranges by the best of the routes offered, and returns
-// once their local memory is safe.
-type Mover func(ctx context.Context, kind wire.Kind, offers wire.Routes, ops []transport.Op) error
+// once their local memory is safe. It gives the errors of those that failed, by Index.
+type Mover func(ctx context.Context, kind wire.Kind, offers wire.Routes, remote wire.GPU, ops []transport.Op) map[int]error
 
 // Job is one tensor to move.
 type Job struct {
@@ -29,6 +28,7 @@ type Job struct {
 	Plan   stride.Plan
 	Op     transport.Op // all the memory that the plan's two views lie in
 	Offers wire.Routes
+	GPU    wire.GPU // the buffer's
 }
 
 // Ranges returns a plan's runs as operations, within the memory of op.
@@ -44,14 +44,29 @@ func Ranges(p *stride.Plan, op transport.Op) (ops []transport.Op) {
 
 // Client is one holder's side toward one owner.
 type Client struct {
-	peer  *link.Peer
-	move  Mover
-	seats chan struct{} // one for each block under way, which bounds the memory of both sides
+	peer *link.Peer
+	move Mover
+	// These bound the memory of both sides. A block of a tensor may go on as batches.
+	blocks, batches seats
 
 	mu     sync.Mutex
 	idle   []*remoteStage
 	expiry *time.Timer
 }
+
+// seats has room for as much as may be under way at once.
+type seats chan struct{}
+
+func (s seats) take(ctx context.Context) bool {
+	select {
+	case s <- struct{}{}:
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
+
+func (s seats) give() { <-s }
 
 type remoteStage struct {
 	*link.Stream
@@ -61,7 +76,8 @@ type remoteStage struct {
 
 // NewClient connects nothing yet.
 func NewClient(peer *link.Peer, move Mover) *Client {
-	return &Client{peer: peer, move: move, seats: make(chan struct{}, min(transport.Cores+1, 8))}
+	room := min(transport.Cores+1, 8)
+	return &Client{peer: peer, move: move, blocks: make(seats, room), batches: make(seats, room)}
 }
 
 // Close gives back the stages that are not in use.
@@ -81,7 +97,7 @@ func (c *Client) Run(ctx context.Context, job *Job) error {
 	count, block := job.Plan.Blocks(wire.StageSize, wire.MaxTable)
 	var next, moved atomic.Int64
 	var working sync.WaitGroup
-	for range min(int64(cap(c.seats)), count) {
+	for range min(int64(cap(c.blocks)), count) {
 		working.Go(func() {
 			for i := next.Add(1) - 1; i < count && ctx.Err() == nil; i = next.Add(1) - 1 {
 				if err := c.moveBlock(ctx, job, block(i)); err != nil {
@@ -98,62 +114,91 @@ func (c *Client) Run(ctx context.Context, job *Job) error {
 	return context.Cause(ctx)
 }
 
-// scratch is a holder's own stage.
-type scratch struct {
-	bytes   []byte
-	backing *transport.Backing
-}
-
-var scratches = sync.Pool{New: func() any {
-	s := &scratch{bytes: make([]byte, wire.StageSize)}
-	s.backing = transport.NewBacking(s.bytes)
-	runtime.AddCleanup(s, (*transport.Backing).Release, s.backing)
-	return s
-}}
-
 func (c *Client) moveBlock(ctx context.Context, job *Job, b stride.Plan) (err error) {
 	defer guard.Catch(&err)
-	select {
-	case c.seats <- struct{}{}:
-		defer func() { <-c.seats }()
-	case <-ctx.Done():
+	if !c.blocks.take(ctx) {
 		return context.Cause(ctx)
 	}
+	defer c.blocks.give()
 	size, op := b.Runs()*b.Run, job.Op
 	local := stride.Plan{Shape: b.Shape, Run: b.Run, Local: b.Local, Remote: stride.Dense(b.Shape, b.Run)}.Simplify()
 	if len(local.Shape) == 0 {
 		op.Local = op.Local[local.Local.Offset:][:size]
 		return c.moveDense(ctx, job, b, op)
 	}
-	s := scratches.Get().(*scratch)
-	defer scratches.Put(s)
-	op.Local, op.Backing = s.bytes[:size], s.backing
-	if job.Kind == wire.Write && !transfer(b.Shape, b.Run, job.Op.Local, b.Local, op.Local, false) {
-		return transport.ErrLocalMemory
+	own, elements := takeBuffer(), strided{op.Local, op.Backing.Device(), b.Shape, b.Run, b.Local}
+	defer own.give()
+	op.Local, op.Backing = own.bytes[:size], own.backing
+	if job.Kind == wire.Write {
+		err = elements.transfer(own, false)
 	}
-	if err := c.moveDense(ctx, job, b, op); err != nil {
-		return err
+	if err == nil {
+		err = c.moveDense(ctx, job, b, op)
 	}
-	if job.Kind == wire.Read && !transfer(b.Shape, b.Run, job.Op.Local, b.Local, op.Local, true) {
-		return transport.ErrLocalMemory
+	if err == nil && job.Kind == wire.Read {
+		err = elements.transfer(own, true)
 	}
-	return nil
+	return err
 }
 
 // moveDense moves a block between the owner's layout and op.Local, where it is dense.
 func (c *Client) moveDense(ctx context.Context, job *Job, b stride.Plan, op transport.Op) error {
 	remote := stride.Plan{Shape: b.Shape, Run: b.Run, Local: stride.Dense(b.Shape, b.Run), Remote: b.Remote}.Simplify()
 	if remote.Direct() {
-		return c.move(ctx, job.Kind, job.Offers, Ranges(&remote, op))
+		return c.move(ctx, job.Kind, job.Offers, job.GPU, Ranges(&remote, op))[op.Index]
 	}
 	block := (&wire.Block{Buffer: op.Remote, Shape: b.Shape, Run: b.Run, View: b.Remote}).Append(nil)
+	return c.withStage(ctx, func(s *remoteStage) (err error) {
+		op.Remote = s.part(0, len(op.Local))
+		if job.Kind == wire.Read {
+			_, err = c.ask(ctx, s, wire.PackMethod, block)
+		}
+		if err == nil {
+			err = lost(c.move(ctx, job.Kind, job.Offers&s.offers, 0, []transport.Op{op})[op.Index])
+		}
+		if err == nil && job.Kind == wire.Write {
+			_, err = c.ask(ctx, s, wire.UnpackMethod, block)
+		}
+		return err
+	})
+}
+
+func (s *remoteStage) part(offset, size int) wire.Range {
+	return wire.Range{ID: s.whole.ID, Key: s.whole.Key, Offset: uint64(offset), Size: uint64(size)}
+}
+
+// lost takes the error of a move to or from a stage, which is dropped only with its stream.
+func lost(err error) error {
+	if fault.KindOf(err) == fault.Dropped {
+		return link.ErrHungUp
+	}
+	return err
+}
+
+func (c *Client) ask(ctx context.Context, s *remoteStage, method wire.Method, body []byte) ([]byte, error) {
+	reply, err := s.Exchange(ctx, wire.Message{Code: uint8(method), Body: body})
+	if err == nil {
+		return reply.Body, wire.Status(reply.Code).Err()
+	}
+	if method == wire.UnpackMethod || method == wire.ScatterMethod {
+		c.peer.Spoil(s.Epoch)
+	}
+	return nil, err
+}
+
+// withStage lends one of the owner's stages to use, and another each time that one is lost.
+func (c *Client) withStage(ctx context.Context, use func(*remoteStage) error) error {
 	for backoff := new(link.Backoff); ; {
 		if err := backoff.Wait(ctx); err != nil {
 			return err
 		}
 		s, err := c.take(ctx)
 		if err == nil {
-			err = c.through(ctx, s, job, block, op)
+			if err = use(s); err == nil {
+				c.give(s)
+			} else {
+				s.Close()
+			}
 		}
 		if !errors.Is(err, link.ErrHungUp) {
 			return err
@@ -161,45 +206,13 @@ func (c *Client) moveDense(ctx context.Context, job *Job, b stride.Plan, op tran
 	}
 }
 
-// through moves a block by way of a stage, which it then gives back or closes.
-func (c *Client) through(ctx context.Context, s *remoteStage, job *Job, block []byte, op transport.Op) (err error) {
-	op.Remote = s.whole
-	op.Remote.Size = uint64(len(op.Local))
-	move := func() error {
-		err := c.move(ctx, job.Kind, job.Offers&s.offers, []transport.Op{op})
-		if fault.KindOf(err) == fault.Dropped { // the stage, with its stream
-			return link.ErrHungUp
-		}
-		return err
-	}
-	ask := func(method wire.Method) error {
-		reply, err := s.Exchange(ctx, wire.Message{Code: uint8(method), Body: block})
-		if err == nil {
-			return wire.Status(reply.Code).Err()
-		}
-		if method == wire.UnpackMethod {
-			c.peer.Spoil(s.Epoch)
-		}
-		return err
-	}
-	if job.Kind == wire.Read {
-		if err = ask(wire.PackMethod); err == nil {
-			err = move()
-		}
-	} else if err = move(); err == nil {
-		err = ask(wire.UnpackMethod)
-	}
-	if err != nil {
-		s.Close()
-		return err
-	}
+func (c *Client) give(s *remoteStage) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.idle = append(c.idle, s); c.expiry == nil {
 		c.expiry = time.AfterFunc(keepIdle, c.Close)
 	}
 	c.expiry.Reset(keepIdle)
-	return nil
 }
 
 func (c *Client) take(ctx context.Context) (*remoteStage, error) {

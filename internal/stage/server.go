@@ -1,4 +1,5 @@
-// Package stage moves tensors whose runs are too short to move one by one.
+// Package stage moves what no transport can take as it lies: tensors whose runs are
+// too short to move one by one, and a GPU's memory.
 //
 // Such a tensor goes in blocks, each dense in the order of the owner's memory.
 // Where the owner's layout is not that already, the owner packs the block into
@@ -7,12 +8,12 @@
 package stage
 
 import (
+	"cmp"
 	"sync/atomic"
 
+	"monarch_rdma/internal/cuda"
 	"monarch_rdma/internal/link"
 	"monarch_rdma/internal/region"
-	"monarch_rdma/internal/safe"
-	"monarch_rdma/internal/stride"
 	"monarch_rdma/internal/wire"
 )
 
@@ -42,22 +43,38 @@ func (s *Server) Service() link.Service {
 		if s.open.Add(1) > maxStages {
 			return
 		}
-		stage, err := s.regions.Expose(make([]byte, wire.StageSize), wire.Writable, s.offers(), nil)
+		b := takeBuffer()
+		defer b.give()
+		clear(b.bytes) // of what was not meant for this holder
+		stage, err := s.regions.Expose(b.bytes, nil, wire.Writable, s.offers(), nil)
 		if err != nil {
 			return
 		}
 		defer func() { <-s.regions.Drop(stage) }()
 		whole := wire.Range{ID: stage.ID, Key: stage.Key, Size: wire.StageSize}
 		if _, err := stream.Write((&wire.Message{ID: uint64(stage.Offers), Body: whole.Append(nil)}).Append(nil)); err == nil {
-			link.AnswerInTurn(stream, func(request wire.Message) (wire.Status, []byte) { return s.copy(stage.Data, request), nil })
+			link.AnswerInTurn(stream, func(request wire.Message) (wire.Status, []byte) { return s.answer(b, request) })
 		}
 	}}
 }
 
-func (s *Server) copy(stage []byte, request wire.Message) wire.Status {
-	kind := map[wire.Method]wire.Kind{wire.PackMethod: wire.Read, wire.UnpackMethod: wire.Write}[wire.Method(request.Code)]
-	block, err := wire.ParseBlock(request.Body)
-	if err != nil || kind == 0 {
+func (s *Server) answer(stage *buffer, request wire.Message) (wire.Status, []byte) {
+	switch wire.Method(request.Code) {
+	case wire.PackMethod:
+		return s.copyBlock(stage, request.Body, wire.Read), nil
+	case wire.UnpackMethod:
+		return s.copyBlock(stage, request.Body, wire.Write), nil
+	case wire.GatherMethod:
+		return s.copyRanges(stage, request.Body, wire.Read)
+	case wire.ScatterMethod:
+		return s.copyRanges(stage, request.Body, wire.Write)
+	}
+	return wire.BadRequest, nil
+}
+
+func (s *Server) copyBlock(stage *buffer, body []byte, kind wire.Kind) wire.Status {
+	block, err := wire.ParseBlock(body)
+	if err != nil {
 		return wire.BadRequest
 	}
 	r, status := s.regions.Acquire(&block.Buffer, kind, 0)
@@ -65,21 +82,44 @@ func (s *Server) copy(stage []byte, request wire.Message) wire.Status {
 		return status
 	}
 	defer r.Release()
-	if !transfer(block.Shape, block.Run, r.Data[block.Buffer.Offset:], block.View, stage, kind == wire.Write) {
-		return wire.BadMemory
+	switch err := (strided{r.Data[block.Buffer.Offset:], r.GPU, block.Shape, block.Run, block.View}).transfer(stage, kind == wire.Write); {
+	case err == nil:
+		return wire.OK
+	case r.GPU != nil:
+		return wire.GPUFailed
 	}
-	return wire.OK
+	return wire.BadMemory
 }
 
-// transfer copies between a view of a user's memory and a dense stage, and
-// reports whether that memory was there.
-func transfer(shape []int64, run int64, memory []byte, view stride.View, stage []byte, toMemory bool) bool {
-	low, high, _ := view.Bounds(shape, run)
-	return safe.Touch(memory[low:high], toMemory, func() {
-		if toMemory {
-			stride.Copy(shape, run, memory, view, stage, stride.Dense(shape, run))
-		} else {
-			stride.Copy(shape, run, stage, stride.Dense(shape, run), memory, view)
+// copyRanges copies between ranges on one GPU and the stage, where they lie end to end.
+func (s *Server) copyRanges(stage *buffer, body []byte, kind wire.Kind) (_ wire.Status, statuses []byte) {
+	ranges, err := wire.ParseRanges(nil, body)
+	if err != nil {
+		return wire.BadRequest, nil
+	}
+	var gpu *cuda.Device
+	var copies [][2][]byte
+	rest := stage.bytes
+	for _, want := range ranges {
+		if want.Size > uint64(len(rest)) {
+			return wire.BadRequest, nil
 		}
-	}) == nil
+		r, status := s.regions.Acquire(&want, kind, 0)
+		if r != nil {
+			defer r.Release()
+			if gpu = cmp.Or(gpu, r.GPU); r.GPU == nil || r.GPU != gpu {
+				return wire.BadRequest, nil
+			}
+			copies = append(copies, [2][]byte{r.Data[want.Offset:][:want.Size], rest})
+		}
+		statuses, rest = append(statuses, byte(status)), rest[want.Size:]
+	}
+	if gpu != nil && stage.batch(gpu, func(q *cuda.Queue) {
+		for _, c := range copies {
+			q.Copy(directed(c[0], c[1], kind == wire.Write))
+		}
+	}) != nil {
+		return wire.GPUFailed, nil
+	}
+	return wire.OK, statuses
 }

@@ -4,6 +4,7 @@ import (
 	"sync"
 	"unsafe"
 
+	"monarch_rdma/internal/cuda"
 	"monarch_rdma/internal/guard"
 )
 
@@ -16,6 +17,7 @@ func AddressOf(b []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceDat
 type Backing struct {
 	Address uintptr
 	Size    uint64
+	GPU     *cuda.Device // nil unless it is on one, where the CPU may not touch it
 
 	mu            sync.Mutex
 	users         int
@@ -34,6 +36,14 @@ type Registration struct {
 // NewBacking describes an allocation.
 func NewBacking(data []byte) *Backing {
 	return &Backing{Address: AddressOf(data), Size: uint64(len(data))}
+}
+
+// Device returns the GPU that the allocation is on, or nil. So does a nil Backing.
+func (b *Backing) Device() *cuda.Device {
+	if b == nil {
+		return nil
+	}
+	return b.GPU
 }
 
 // Contains reports whether the memory lies within the allocation.

@@ -56,9 +56,10 @@ type Observer interface {
 // and settles each; it ends when none is left.
 type Job struct {
 	Kind     wire.Kind
-	Ops      []Op   // at least one; shared, and never written
-	Size     uint64 // bytes in all
-	Retries  int    // how often these operations have met ErrAgain
+	Ops      []Op        // at least one; shared, and never written
+	Size     uint64      // bytes in all
+	Offers   wire.Routes // by their buffers
+	Retries  int         // how often these operations have met ErrAgain
 	Observer Observer
 	Carrier  any // for the transport's own use
 

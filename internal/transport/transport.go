@@ -35,6 +35,9 @@ type Conn interface {
 	Close()
 }
 
+// GPUs says where the two sides of an operation lie. A Conn serves one such pair.
+type GPUs struct{ Local, Remote wire.GPU }
+
 // Immediate is a Conn that needs nobody's help for a small operation.
 type Immediate interface {
 	// Try does an operation of up to InlineSize, and reports whether it succeeded.

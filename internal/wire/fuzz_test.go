@@ -92,6 +92,8 @@ func FuzzAtomics(f *testing.F) { roundTrips(f, ParseAtomics, (*Atomics).Append, 
 
 func FuzzPlacement(f *testing.F) { roundTrips(f, ParsePlacement, (*Placement).Append, goldenPlacement) }
 
+func FuzzLoan(f *testing.F) { roundTrips(f, ParseLoan, (*Loan).Append, goldenLoan) }
+
 func FuzzBlock(f *testing.F) {
 	f.Add(goldenBlock)
 	f.Fuzz(func(t *testing.T, b []byte) {

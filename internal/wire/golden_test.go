@@ -92,12 +92,12 @@ func TestFramesMatchGolden(t *testing.T) {
 
 var (
 	goldenOffer      = unhex("02 01  03 01 01 04 72786530")
-	goldenConnection = unhex("03 11000000 56341200 0700 202122232425262728292a2b2c2d2e2f 05 10 00008000 0010000000000000 44000000")
+	goldenConnection = unhex("03 11000000 56341200 0700 202122232425262728292a2b2c2d2e2f 05 10 00008000 00 0010000000000000 44000000")
 	goldenGrants     = unhex("07 01 44000000 0010000000000000 0800000000000000  776879")
 )
 
 func TestVerbsMessagesMatchGolden(t *testing.T) {
-	offer := Offer{MaxNICs: 2, NICs: []NIC{{Index: 3, Tier: 1, Ethernet: true, Name: "rxe0"}}}
+	offer := Offer{MaxNICs: 2, NICs: []NIC{{Index: 3, Tier: 1, Link: RoCE, Name: "rxe0"}}}
 	assert.Equal(t, goldenOffer, offer.Append(nil))
 	gotOffer, err := ParseOffer(goldenOffer)
 	require.NoError(t, err)
@@ -196,4 +196,25 @@ func TestEveryCutAndEveryFlippedBitIsNoticed(t *testing.T) {
 
 func TestKeyIsNeverPrinted(t *testing.T) {
 	assert.Equal(t, "{8589934599 [key] 4096 4294967296} [key]", fmt.Sprintf("%v %x", goldenRange, goldenRange.Key))
+}
+
+var goldenLoan = unhex(goldenRangeHex + "01 0000200000000000 0000400100000000 01" + strings.Repeat("ab", 64))
+
+func TestGPUFormatsMatchGolden(t *testing.T) {
+	loan := Loan{Buffer: goldenRange, Access: Writable, Base: 2 << 20, Size: 20 << 20, File: true, Handle: [64]byte(bytes.Repeat([]byte{0xab}, 64))}
+	assert.Equal(t, goldenLoan, loan.Append(nil))
+	got, err := ParseLoan(goldenLoan)
+	require.NoError(t, err)
+	assert.Equal(t, loan, got)
+	loan.Base = 1 << 40
+	_, err = ParseLoan(loan.Append(nil))
+	assert.ErrorIs(t, err, ErrProtocol)
+
+	var h, again Handle
+	require.NoError(t, h.Parse(goldenHandle))
+	h.GPU, h.Offers = 3, IPC|TCP
+	assert.Equal(t, unhex("4d524448 01 03 82 24"), h.Append(nil)[:8])
+	require.NoError(t, again.Parse(h.Append(nil)))
+	assert.Equal(t, h, again)
+	assert.Equal(t, []Method{14, 15, 16, 17}, []Method{GatherMethod, ScatterMethod, BorrowMethod, ReturnMethod})
 }

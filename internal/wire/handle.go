@@ -13,7 +13,7 @@ const (
 	handleMagic   = "MRDH"
 	handleVersion = 1
 	maxHandleSize = 1 << 16
-	plainMemory   = 0 // the one kind of memory so far
+	cudaMemory    = 0x7f // plus a GPU, as the kind of memory; plain memory is zero
 )
 
 // Key is the secret that grants access to a buffer.
@@ -67,13 +67,17 @@ const (
 	TCP
 	Mapped // the memory route's other way, for memory that holders can map
 	Relay  // and its last, where the kernel refuses direct copies
+	IPC    // its way from one GPU to another
+	Staged // never offered: a GPU's last resort, which goes on by one of the others
 )
 
 // String names a single route as users see it.
 func (r Routes) String() string {
 	switch r {
-	case Memory, Mapped, Relay:
+	case Memory, Mapped, Relay, IPC:
 		return "memory"
+	case Staged:
+		return "staging"
 	case Verbs:
 		return "ibverbs"
 	case TCP:
@@ -111,7 +115,8 @@ type Handle struct {
 	Range
 	Owner  *Owner
 	Access Access
-	Offers Routes
+	Offers Routes // for a GPU's memory, with those by which it can be staged
+	GPU    GPU
 
 	// extensions are those that this version skips, kept so that a handle
 	// passes through it whole.
@@ -123,7 +128,7 @@ var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 // Append encodes the handle.
 func (h *Handle) Append(b []byte) []byte {
 	start := len(b)
-	b = append(append(b, handleMagic...), handleVersion, byte(h.Access), plainMemory, byte(h.Offers))
+	b = append(append(b, handleMagic...), handleVersion, byte(h.Access), flag(h.GPU != 0)*cudaMemory+byte(h.GPU), byte(h.Offers))
 	b = append(h.Range.Append(b), 0, 0)
 	ownerAt := len(b)
 	b = h.Owner.append(b)
@@ -146,7 +151,9 @@ func (h *Handle) Parse(b []byte) error {
 	if end < 8 || crc32.Checksum(b[:end], castagnoli) != le.Uint32(b[end:]) {
 		return errDamaged
 	}
-	if b[6] != plainMemory {
+	if h.GPU = 0; b[6] > cudaMemory && b[6] <= cudaMemory+MaxGPU {
+		h.GPU = GPU(b[6] - cudaMemory)
+	} else if b[6] != 0 {
 		return needsUpgrade(fmt.Sprintf("describes memory of unknown kind %d", b[6]))
 	}
 	r := reader{rest: b[8:end]}

@@ -28,6 +28,7 @@ const (
 	GateService
 	MappedService
 	RelayService
+	IPCService
 )
 
 // HolderID is the secret name under which one holder calls one owner. It ties

@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"monarch_rdma/internal/cuda"
 	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/transport"
 	"monarch_rdma/internal/wire"
@@ -28,6 +29,7 @@ type Action struct {
 	index            map[groupKey]int
 	staged           []staged
 	atomics, signals []atomics
+	marks            []*cuda.Mark
 	// Runs take turns: last is the latest, and free is closed once all before it have ended.
 	last *Transfer
 	free chan struct{}
@@ -103,17 +105,18 @@ func (a *Action) add(kind wire.Kind, h *wire.Handle, local []byte, options []Opt
 	}
 	op.Index = a.count
 	a.count++
-	a.group(kind, h).add(op)
+	a.group(kind, h, &op).add(op)
 	return nil
 }
 
-func (a *Action) group(kind wire.Kind, h *wire.Handle) *group {
+func (a *Action) group(kind wire.Kind, h *wire.Handle, op *transport.Op) *group {
+	gpus := gpusOf(op, h.GPU)
 	if last := len(a.groups) - 1; last >= 0 {
-		if g := &a.groups[last]; g.peer.Owner == h.Owner && g.offers == h.Offers && g.kind == kind {
+		if g := &a.groups[last]; g.peer.Owner == h.Owner && g.offers == h.Offers && g.kind == kind && g.peer.gpus == gpus {
 			return g
 		}
 	}
-	key := groupKey{a.manager.peer(h.Owner), h.Offers, kind}
+	key := groupKey{a.manager.peer(h.Owner).between(gpus), h.Offers, kind}
 	index, ok := a.index[key]
 	if !ok {
 		index = len(a.groups)
@@ -177,8 +180,8 @@ func (a *Action) start(timeout time.Duration, inner bool) (*Transfer, error) {
 		signals := snapshot{atomics: slices.Clone(a.signals), allowed: work.allowed}
 		t.then = func() { signals.dispatch(t) }
 	}
-	before, earlier := a.last, a.free
-	if before == nil || before.Ended() && (earlier == nil || isClosed(earlier)) {
+	before, earlier, marks := a.last, a.free, a.pendingMarks()
+	if len(marks) == 0 && (before == nil || before.Ended() && (earlier == nil || isClosed(earlier))) {
 		a.last, a.free = t, nil
 		a.mu.Unlock()
 		work.dispatch(t)
@@ -194,12 +197,15 @@ func (a *Action) start(timeout time.Duration, inner bool) (*Transfer, error) {
 		if earlier != nil {
 			<-earlier
 		}
-		<-before.Done()
+		if before != nil {
+			<-before.Done()
+		}
 		close(free)
 	})
 	queued := work
 	t.spawn(func(ctx context.Context) []Failure {
 		await(ctx, free)
+		t.awaitMarks(ctx, marks)
 		queued.dispatch(t)
 		return nil
 	})

@@ -7,19 +7,20 @@ import (
 	"strings"
 
 	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/transport"
 	"monarch_rdma/internal/wire"
 )
 
 // announce logs a route's first use. It is a warning if a better route failed
 // that both sides had, and that could have been expected to work.
 func (p *peer) announce(index int, c choice) {
-	if routeOrder[index]&(wire.Mapped|wire.Memory) != 0 {
-		p.manager.log(slog.LevelInfo, "using memory to reach %s: it is on this host", p.Owner)
+	if routeOrder[index]&(wire.IPC|wire.Mapped|wire.Memory) != 0 {
+		p.manager.log(slog.LevelInfo, "using memory to reach %s: it is on this host", p.destination())
 		return
 	}
 	level, expected := slog.LevelInfo, wire.Routes(0)
 	for _, better := range routeOrder[:index] {
-		expected |= c.offers & c.allowed & better
+		expected |= p.narrow(c.offers&c.allowed) & better
 	}
 	if !p.SameHost() {
 		expected &^= sameHost
@@ -36,7 +37,7 @@ func (p *peer) announce(index int, c choice) {
 	if routeOrder[index] == wire.Relay {
 		name += ", by a relay that copies twice,"
 	}
-	line := fmt.Sprintf("using %s to reach %s (%s)", name, p.Owner, p.reasons(c, index))
+	line := fmt.Sprintf("using %s to reach %s (%s)", name, p.destination(), p.reasons(c, index))
 	p.mu.Lock()
 	repeated := line == p.lastLine
 	p.lastLine = line
@@ -44,6 +45,13 @@ func (p *peer) announce(index int, c choice) {
 	if !repeated {
 		p.manager.log(level, "%s", line)
 	}
+}
+
+func (p *peer) destination() string {
+	if p.gpus == (transport.GPUs{}) {
+		return p.Owner.String()
+	}
+	return fmt.Sprintf("%v of %s from %v", p.gpus.Remote, p.Owner, p.gpus.Local)
 }
 
 // reasons says why each of the first count routes was passed over.
@@ -55,6 +63,11 @@ func (p *peer) reasons(c choice, count int) string {
 	for i, route := range routeOrder[:count] {
 		var why error
 		switch {
+		case p.narrow(route)&route == 0:
+		case route == wire.Staged:
+			if c.setbacks != nil {
+				why = c.setbacks[i]
+			}
 		case route == wire.Mapped, route == wire.Relay && !errors.Is(refusals[i].err, link.ErrForNow): // what stops these stops Memory too
 		case route == wire.Verbs && p.Encrypts:
 			why = errors.New("it cannot encrypt (rdma_encrypt)")
@@ -78,6 +91,7 @@ func (p *peer) reasons(c choice, count int) string {
 }
 
 var lacks = map[wire.Routes]string{
+	wire.IPC:    "has it off (rdma_disable_memory_transport)",
 	wire.Memory: "has it off (rdma_disable_memory_transport)",
 	wire.Verbs:  "has no RDMA device, or has it off (rdma_disable_ibverbs)",
 	wire.TCP:    "has it off (rdma_allow_tcp_fallback)",

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"monarch_rdma/internal/counter"
+	"monarch_rdma/internal/cuda"
 	"monarch_rdma/internal/safe"
 	"monarch_rdma/internal/transport"
 	"monarch_rdma/internal/wire"
@@ -15,14 +16,14 @@ import (
 // have to be aligned. The old value goes to the first 8 bytes of dst, in the
 // machine's byte order. An atomic is applied at most once, and is atomic among
 // all holders on all routes.
-func (a *Action) FetchAdd(src Buffer, dst []byte, add int64) error {
-	return a.addAtomic(&src.handle, dst, wire.Atomic{Operand: add})
+func (a *Action) FetchAdd(src Buffer, dst []byte, add int64, options ...Option) error {
+	return a.addAtomic(&src.handle, dst, wire.Atomic{Operand: add}, options)
 }
 
 // CompareAndSwap is [Action.FetchAdd] for an atomic that stores swap if the old
 // value equals compare.
-func (a *Action) CompareAndSwap(src Buffer, dst []byte, compare, swap int64) error {
-	return a.addAtomic(&src.handle, dst, wire.Atomic{Swaps: true, Operand: swap, Compare: compare})
+func (a *Action) CompareAndSwap(src Buffer, dst []byte, compare, swap int64, options ...Option) error {
+	return a.addAtomic(&src.handle, dst, wire.Atomic{Swaps: true, Operand: swap, Compare: compare}, options)
 }
 
 // atomics is those of an action that go to one owner.
@@ -34,7 +35,8 @@ type atomics struct {
 type atomicOp struct {
 	wire.Atomic
 	offers wire.Routes
-	dst    []byte // nil for a signal
+	dst    []byte       // nil for a signal
+	gpu    *cuda.Device // dst's
 	index  int
 }
 
@@ -48,8 +50,11 @@ func (op *atomicOp) name() string {
 	return "fetch_add"
 }
 
-func (a *Action) addAtomic(h *wire.Handle, dst []byte, op wire.Atomic) error {
+func (a *Action) addAtomic(h *wire.Handle, dst []byte, op wire.Atomic, options []Option) error {
+	backing, err := backingOf(dst, options)
 	switch {
+	case err != nil:
+		return err
 	case h.Owner == nil:
 		return errZeroBuffer
 	case h.Access&wire.Writable == 0:
@@ -66,12 +71,12 @@ func (a *Action) addAtomic(h *wire.Handle, dst []byte, op wire.Atomic) error {
 	if err := a.claims.claim(spanOf(dst), true); err != nil {
 		return err
 	}
-	a.appendAtomic(&a.atomics, h, dst, op)
+	a.appendAtomic(&a.atomics, h, dst, backing.Device(), op)
 	return nil
 }
 
 // appendAtomic is called with a.mu held.
-func (a *Action) appendAtomic(to *[]atomics, h *wire.Handle, dst []byte, op wire.Atomic) {
+func (a *Action) appendAtomic(to *[]atomics, h *wire.Handle, dst []byte, gpu *cuda.Device, op wire.Atomic) {
 	p := a.manager.peer(h.Owner)
 	at := slices.IndexFunc(*to, func(g atomics) bool { return g.peer == p })
 	if at < 0 {
@@ -79,7 +84,7 @@ func (a *Action) appendAtomic(to *[]atomics, h *wire.Handle, dst []byte, op wire
 	}
 	op.Word = h.Range
 	op.Word.Size = counter.WordSize
-	(*to)[at].all = append((*to)[at].all, atomicOp{op, h.Offers, dst, a.count})
+	(*to)[at].all = append((*to)[at].all, atomicOp{op, h.Offers, dst, gpu, a.count})
 	a.count++
 }
 
@@ -115,7 +120,7 @@ func mappable(ops []atomicOp, allowed wire.Routes) (words []transport.Op) {
 
 // applyHere does an atomic with this process's CPU, if the memory is its own or mapped.
 func (t *Transfer) applyHere(p *peer, op *atomicOp, allowed wire.Routes) bool {
-	if !safe.Usable(op.dst, true) { // found out now, before there is an old value to lose
+	if op.gpu == nil && !safe.Usable(op.dst, true) { // found out now, before there is an old value to lose
 		t.settleAtomic(p, op, 0, 0, transport.ErrLocalMemory)
 		return true
 	}
@@ -167,7 +172,7 @@ func (t *Transfer) beginAtomics(p *peer, ops []atomicOp, allowed wire.Routes) *e
 
 func (t *Transfer) settleAtomic(p *peer, op *atomicOp, route wire.Routes, old int64, err error) {
 	if err == nil && op.dst != nil {
-		err = counter.Store(op.dst, old)
+		err = counter.Store(op.dst, op.gpu, old)
 	}
 	if err == nil {
 		t.count(route, 1, counter.WordSize)

@@ -23,3 +23,15 @@ type Option struct{ backing *transport.Backing }
 
 // Within says which allocation an operation's local memory lies in.
 func Within(b Backing) Option { return Option(b) }
+
+func backingOf(local []byte, options []Option) (backing *transport.Backing, err error) {
+	for _, option := range options {
+		if len(local) == 0 || option.backing == nil {
+			continue
+		}
+		if backing = option.backing; !backing.Contains(local) {
+			return nil, invalid("the local memory does not lie within its Backing")
+		}
+	}
+	return backing, nil
+}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"time"
 
+	"monarch_rdma/internal/cuda"
 	"monarch_rdma/internal/fault"
 	"monarch_rdma/internal/link"
 	"monarch_rdma/internal/transport"
@@ -17,6 +18,7 @@ type ExposeOption func(*exposure)
 
 type exposure struct {
 	access    wire.Access
+	gpu       *cuda.Device
 	onRelease func(wire.BufferID)
 }
 
@@ -65,13 +67,19 @@ func (m *Manager) Expose(data []byte, options ...ExposeOption) (Buffer, error) {
 	if !shm.InSegment(data) {
 		offers &^= wire.Mapped
 	}
-	r, err := s.regions.Expose(data, e.access.WithSkew(transport.AddressOf(data)), offers, e.onRelease)
+	direct := offers &^ wire.IPC
+	if e.gpu == nil {
+		offers = direct
+	} else {
+		direct = offers & (wire.IPC | wire.Verbs)
+	}
+	r, err := s.regions.Expose(data, e.gpu, e.access.WithSkew(transport.AddressOf(data)), direct, e.onRelease)
 	if err != nil {
 		return Buffer{}, err
 	}
 	return Buffer{wire.Handle{
 		Range: wire.Range{ID: r.ID, Key: r.Key, Size: uint64(len(data))},
-		Owner: s.listener.Owner(), Access: r.Access, Offers: r.Offers,
+		Owner: s.listener.Owner(), Access: r.Access, Offers: offers, GPU: e.gpu.Number(),
 	}}, nil
 }
 

@@ -76,6 +76,12 @@ func (t *Transfer) failAll(g group, err error) (failures []Failure) {
 }
 
 func (t *Transfer) launch(g group, c choice, route int, conn transport.Conn) {
+	switch {
+	case routeOrder[route] == wire.Staged:
+		t.manager.noteStaging(g.kind, func() string { return g.peer.reasons(c, route) })
+	case g.peer.gpus.Local != 0 && routeOrder[route] == wire.Verbs:
+		g.ops = t.manager.verbs.BySegment(g.ops)
+	}
 	t.mu.Lock()
 	t.open++
 	if cause := t.cause; cause != nil {
@@ -88,7 +94,7 @@ func (t *Transfer) launch(g group, c choice, route int, conn transport.Conn) {
 		l = new(leg)
 	}
 	l.transfer, l.peer, l.choice, l.route, l.conn = t, g.peer, c, route, conn
-	l.job.Kind, l.job.Ops, l.job.Size, l.job.Retries, l.job.Observer = g.kind, g.ops, g.size, c.retries, l
+	l.job.Kind, l.job.Ops, l.job.Size, l.job.Offers, l.job.Retries, l.job.Observer = g.kind, g.ops, g.size, g.offers, c.retries, l
 	t.legs = append(t.legs, l)
 	t.mu.Unlock()
 	conn.Start(&l.job)
@@ -106,7 +112,9 @@ func (l *leg) abort(cause error) {
 // could not carry it.
 func (l *leg) JobEnded(failed map[*transport.Op]transport.Failure) {
 	t := l.transfer
-	l.count(failed)
+	if routeOrder[l.route] != wire.Staged { // whose batches have been counted on their own routes
+		l.count(failed)
+	}
 	if len(failed) == 0 {
 		t.release()
 		return
@@ -125,6 +133,8 @@ func (l *leg) JobEnded(failed map[*transport.Op]transport.Failure) {
 		case fault.KindOf(f.Err) == fault.Unavailable:
 			elsewhere.add(op.After(f.Moved))
 			setback = f.Err
+		case routeOrder[l.route] == wire.Staged:
+			failures = append(failures, t.manager.failureWithin(op.Index, l.job.Kind, l.peer.Owner, f.Err))
 		default:
 			if elaborated[f.Err] == nil {
 				elaborated[f.Err] = t.manager.elaborate(f.Err, l.peer.Owner)

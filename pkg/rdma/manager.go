@@ -24,10 +24,11 @@ type Manager struct {
 	settings     atomic.Pointer[Settings]
 	verbsOptions atomic.Pointer[verbs.Options] // replaced only when they change
 	verbs        *verbs.Host
-	dialers      [len(routeOrder)]transport.Dialer
+	dialers      *dialers
 	peers        sync.Map // wire.Instance to *peer
 	closed       atomic.Bool
 	counters     counters
+	staged       [wire.Write + 1]atomic.Bool // by kind, whether that has been logged
 
 	mu        sync.Mutex // serialises Configure, opening the server, and Close
 	server    atomic.Pointer[server]
@@ -42,7 +43,10 @@ func NewManager(settings Settings) (*Manager, error) {
 	m := &Manager{running: map[*Transfer]struct{}{}}
 	m.verbs = verbs.NewHost(m.verbsOptions.Load)
 	mapping, copying := shm.NewDialers()
-	m.dialers = [...]transport.Dialer{mapping, copying, verbs.NewDialer(m.verbs), tcp.NewRelayDialer(), tcp.NewDialer(m.tcpOptions)}
+	m.dialers = newDialers(map[wire.Routes]transport.Dialer{
+		wire.Mapped: mapping, wire.Memory: copying, wire.Verbs: verbs.NewDialer(m.verbs, transport.GPUs{}),
+		wire.Relay: tcp.NewRelayDialer(), wire.TCP: tcp.NewDialer(m.tcpOptions),
+	})
 	return m, m.Configure(settings)
 }
 
@@ -102,11 +106,15 @@ func (m *Manager) Backend() string {
 }
 
 func (m *Manager) log(level slog.Level, format string, args ...any) {
-	s, message := m.settings.Load(), fmt.Sprintf(format, args...)
+	m.logWith(level, fmt.Sprintf(format, args...))
+}
+
+func (m *Manager) logWith(level slog.Level, message string, attrs ...slog.Attr) {
+	s := m.settings.Load()
 	if s.Debug {
 		fmt.Fprintln(os.Stderr, "monarch_rdma:", message)
 	}
-	cmp.Or(s.Logger, slog.Default()).Log(context.Background(), level, message)
+	cmp.Or(s.Logger, slog.Default()).LogAttrs(context.Background(), level, message, attrs...)
 }
 
 // Close ends every transfer, drops every buffer and closes every socket.

@@ -39,7 +39,7 @@ func (m *Manager) TryWrite(dst Buffer, src []byte) bool { return m.try(wire.Writ
 
 func (m *Manager) try(kind wire.Kind, h *wire.Handle, local []byte) bool {
 	op, err := m.newOp(kind, h, local, nil)
-	if err != nil || op.Remote.Size > transport.InlineSize || m.closed.Load() {
+	if err != nil || h.GPU != 0 || op.Remote.Size > transport.InlineSize || m.closed.Load() {
 		return false
 	}
 	_, conn := m.peer(h.Owner).best(choice{offers: h.Offers, allowed: m.routes()})
@@ -59,7 +59,7 @@ func (m *Manager) start(kind wire.Kind, h *wire.Handle, local []byte, timeout ti
 	if err != nil {
 		return nil, err
 	}
-	t.dispatch(group{groupKey{m.peer(h.Owner), h.Offers, kind}, []transport.Op{op}, op.Remote.Size},
+	t.dispatch(group{groupKey{m.peer(h.Owner).between(gpusOf(&op, h.GPU)), h.Offers, kind}, []transport.Op{op}, op.Remote.Size},
 		choice{offers: h.Offers, allowed: m.routes()})
 	t.detach()
 	return t, nil
@@ -73,13 +73,9 @@ func newBareOp(kind wire.Kind, h *wire.Handle, local []byte, options []Option) (
 	case kind == wire.Write && h.Access&wire.Writable == 0:
 		return op, invalid("cannot write to a read-only buffer")
 	}
-	for _, option := range options {
-		if op.Backing = option.backing; op.Backing != nil && len(local) > 0 && !op.Backing.Contains(local) {
-			return op, invalid("the local memory does not lie within its Backing")
-		}
-	}
 	op.Remote, op.Local = h.Range, local
-	return op, nil
+	op.Backing, err = backingOf(local, options)
+	return op, err
 }
 
 // newOp checks what can be checked without the owner.

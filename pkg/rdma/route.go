@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"monarch_rdma/internal/counter"
+	"monarch_rdma/internal/cuda"
 	"monarch_rdma/internal/fault"
 	"monarch_rdma/internal/flight"
 	"monarch_rdma/internal/link"
@@ -19,10 +20,10 @@ import (
 )
 
 // routeOrder is the transports, best first.
-var routeOrder = [...]wire.Routes{wire.Mapped, wire.Memory, wire.Verbs, wire.Relay, wire.TCP}
+var routeOrder = [...]wire.Routes{wire.IPC, wire.Mapped, wire.Memory, wire.Verbs, wire.Relay, wire.TCP, wire.Staged}
 
 // sameHost is the ways of what users know as the memory route.
-const sameHost = wire.Mapped | wire.Memory | wire.Relay
+const sameHost = wire.IPC | wire.Mapped | wire.Memory | wire.Relay
 
 // routes returns the transports that this process has and allows.
 func (m *Manager) routes() (routes wire.Routes) {
@@ -47,22 +48,42 @@ func (m *Manager) paths() link.Paths {
 	return link.AnyPath
 }
 
-// peer is the routes to one owner.
-type peer struct {
+// contact is what all transfers with one owner share.
+type contact struct {
 	*link.Peer
 	manager  *Manager
 	counters *counter.Client
 	stages   *stage.Client
-	dials    [len(routeOrder)]flight.Flight
-	glances  backoff
 	awaiting atomic.Pointer[Transfer] // the last to leave an errand
 	adopter  *transport.Adopter
+	byGPUs   sync.Map // transport.GPUs to *peer
+}
+
+// peer is the routes to one owner: between the two hosts' memory, or between
+// two places of which one is a GPU.
+type peer struct {
+	*contact
+	gpus    transport.GPUs
+	dialers *dialers
+	dials   [len(routeOrder)]flight.Flight
+	glances backoff
 
 	mu        sync.Mutex
 	conns     [len(routeOrder)]transport.Conn
 	refusals  [len(routeOrder)]refusal
 	lastLine  string
 	announced [len(routeOrder)][2]bool // its use as the best route, and as a detour
+}
+
+// dialers is in the order of the routes.
+type dialers [len(routeOrder)]transport.Dialer
+
+func newDialers(byRoute map[wire.Routes]transport.Dialer) *dialers {
+	var all dialers
+	for i, route := range routeOrder {
+		all[i] = byRoute[route]
+	}
+	return &all
 }
 
 // refusal is why a route cannot serve this owner.
@@ -99,7 +120,7 @@ func (p *peer) pardon(began time.Time) bool {
 }
 
 func newPeer(m *Manager, owner *wire.Owner) *peer {
-	p := &peer{Peer: link.NewPeer(owner, m.settings.Load().Encrypt), manager: m}
+	p := &peer{contact: &contact{Peer: link.NewPeer(owner, m.settings.Load().Encrypt), manager: m}, dialers: m.dialers}
 	p.counters, p.stages = counter.NewClient(p.Peer, m.paths), stage.NewClient(p.Peer, p.move)
 	p.adopter = transport.NewAdopter(p.adopt)
 	return p
@@ -137,8 +158,9 @@ func (p *peer) announcement(index int, c choice) *bool {
 func (p *peer) best(c choice) (index int, conn transport.Conn) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	open := p.narrow(c.offers & c.allowed)
 	for i, route := range routeOrder {
-		if c.offers&c.allowed&route == 0 || p.refused(i) || c.setbacks != nil && c.setbacks[i] != nil {
+		if open&route == 0 || p.refused(i) || c.setbacks != nil && c.setbacks[i] != nil {
 			continue
 		}
 		if conn = p.conns[i]; conn == nil || conn.Broken() || !*p.announcement(i, c) || !p.Fenced() {
@@ -186,7 +208,7 @@ func (p *peer) dial(ctx context.Context, index int, c choice) error {
 			old.Close()
 		}
 		start := time.Now()
-		conn, err := p.manager.dialers[index](ctx, p.Peer)
+		conn, err := p.dialers[index](ctx, p.Peer)
 		if err != nil && fault.KindOf(err) != fault.Unavailable {
 			return err
 		}
@@ -222,6 +244,17 @@ func (p *peer) dial(ctx context.Context, index int, c choice) error {
 }
 
 func (p *peer) close() {
+	p.byGPUs.Range(func(_, other any) bool {
+		other.(*peer).disconnect()
+		return true
+	})
+	p.disconnect()
+	p.counters.Close()
+	p.stages.Close()
+	p.Close()
+}
+
+func (p *peer) disconnect() {
 	p.mu.Lock()
 	conns := p.conns
 	clear(p.conns[:])
@@ -231,18 +264,24 @@ func (p *peer) close() {
 			conn.Close()
 		}
 	}
-	p.counters.Close()
-	p.stages.Close()
-	p.Close()
 }
 
 // Transport names the route from this process to a buffer: "memory", "ibverbs"
-// or "tcp". It connects if it must.
+// or "tcp". It connects if it must. For a buffer on a GPU, the route is from the
+// first GPU that this process has opened, if there is one.
 func (m *Manager) Transport(ctx context.Context, b Buffer) (string, error) {
 	if b.handle.Owner == nil {
 		return "", errZeroBuffer
 	}
-	index, _, err := m.peer(b.handle.Owner).connect(ctx, choice{offers: b.handle.Offers, allowed: m.routes()})
+	host, c := m.peer(b.handle.Owner), choice{offers: b.handle.Offers, allowed: m.routes()}
+	p := host
+	if b.handle.GPU != 0 {
+		p = host.between(transport.GPUs{Local: cuda.First().Number(), Remote: b.handle.GPU})
+	}
+	index, _, err := p.connect(ctx, c)
+	if err == nil && routeOrder[index] == wire.Staged {
+		index, _, err = host.connect(ctx, c)
+	}
 	if err != nil {
 		return "", err
 	}

@@ -11,6 +11,7 @@ import (
 	"monarch_rdma/internal/region"
 	"monarch_rdma/internal/stage"
 	"monarch_rdma/internal/wire"
+	"monarch_rdma/pkg/ipc"
 	"monarch_rdma/pkg/shm"
 	"monarch_rdma/pkg/tcp"
 	"monarch_rdma/pkg/verbs"
@@ -50,7 +51,7 @@ func (m *Manager) serve() (*server, error) {
 
 	s := &server{regions: region.NewTable()}
 	s.counters = counter.NewServer(s.regions)
-	s.stages = stage.NewServer(s.regions, func() wire.Routes { return s.routes & m.routes() &^ wire.Mapped })
+	s.stages = stage.NewServer(s.regions, func() wire.Routes { return s.routes & m.routes() &^ (wire.Mapped | wire.IPC) })
 	services := map[wire.Service]link.Service{
 		wire.ControlService: link.Control(map[wire.Method]link.Method{wire.DropMethod: s.answerDrop, wire.WaitMethod: s.counters.AnswerWait}),
 		wire.GateService:    s.counters.GateService(),
@@ -65,6 +66,7 @@ func (m *Manager) serve() (*server, error) {
 	add(wire.TCP, wire.TCPService, tcp.NewServer(s.regions, wire.TCP, func() bool { return !m.settings.Load().DisableTCPFallback }))
 	add(wire.Relay, wire.RelayService, tcp.NewServer(s.regions, wire.Relay, func() bool { return true }))
 	add(wire.Verbs, wire.VerbsService, verbs.NewServer(m.verbs, s.regions, func() bool { return m.routes()&wire.Verbs != 0 }))
+	add(wire.IPC, wire.IPCService, ipc.NewServer(s.regions))
 	memory, memoryErr := shm.NewServer()
 	if memoryErr == nil {
 		add(wire.Memory, wire.MemoryService, memory)

@@ -23,7 +23,7 @@ func (a *Action) Signal(signal Buffer, add int64) error {
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.appendAtomic(&a.signals, &signal.handle, nil, wire.Atomic{Operand: add})
+	a.appendAtomic(&a.signals, &signal.handle, nil, nil, wire.Atomic{Operand: add})
 	return nil
 }
 

@@ -1,8 +1,6 @@
 package rdma
 
 import (
-	"context"
-	"errors"
 	"slices"
 
 	"monarch_rdma/internal/stage"
@@ -129,12 +127,6 @@ func planTensor(kind wire.Kind, local *Layout, localSize int, remote *Layout, re
 	return &p, nil
 }
 
-// staged is a tensor that goes through package stage.
-type staged struct {
-	peer *peer
-	job  stage.Job
-}
-
 func (a *Action) addTensor(kind wire.Kind, h *wire.Handle, remote *Layout, local []byte, layout *Layout, options []Option) error {
 	op, err := newBareOp(kind, h, local, options)
 	if err != nil {
@@ -148,8 +140,8 @@ func (a *Action) addTensor(kind wire.Kind, h *wire.Handle, remote *Layout, local
 	defer a.mu.Unlock()
 	op.Index = a.count
 	if p == nil { // it still has to fail if the buffer was dropped
-		op.Local, op.Remote.Size = nil, 0
-		a.group(kind, h).add(op)
+		op.Local, op.Backing, op.Remote.Size = nil, nil, 0
+		a.group(kind, h, &op).add(op)
 		a.count++
 		return nil
 	}
@@ -169,9 +161,9 @@ func (a *Action) addTensor(kind wire.Kind, h *wire.Handle, remote *Layout, local
 		return err
 	}
 	if a.count++; ops == nil {
-		a.staged = append(a.staged, staged{a.manager.peer(h.Owner), stage.Job{Kind: kind, Plan: *p, Op: op, Offers: h.Offers}})
+		a.staged = append(a.staged, staged{a.manager.peer(h.Owner), stage.Job{Kind: kind, Plan: *p, Op: op, Offers: h.Offers, GPU: h.GPU}})
 	} else {
-		a.group(kind, h).adopt(ops)
+		a.group(kind, h, &op).adopt(ops)
 	}
 	return nil
 }
@@ -215,37 +207,4 @@ func (s *server) checkTensorOverlap(p *stride.Plan, op *transport.Op) error {
 		return invalid("data race: the local tensor overlaps the buffer's own elements in %v", spanOf(own))
 	}
 	return nil
-}
-
-// runStaged moves one staged tensor. The caller has a hold.
-func (t *Transfer) runStaged(s *staged) {
-	t.spawn(func(ctx context.Context) []Failure {
-		err := s.peer.stages.Run(ctx, &s.job)
-		if err == nil {
-			return nil
-		}
-		failure, ok := errors.AsType[Failure](err)
-		if !ok {
-			failure = t.manager.failure(s.job.Kind.String(), s.peer.Owner, err)
-		}
-		failure.Index = s.job.Op.Index
-		return []Failure{failure}
-	})
-}
-
-// move is the peer's [stage.Mover].
-func (p *peer) move(ctx context.Context, kind wire.Kind, offers wire.Routes, ops []transport.Op) error {
-	g := group{groupKey: groupKey{p, offers, kind}, ops: ops}
-	for i := range ops {
-		g.size += ops[i].Remote.Size
-	}
-	return run(ctx, func() (*Transfer, error) {
-		t, err := p.manager.newTransfer(1, NoTimeout)
-		if err == nil {
-			t.inner = true
-			t.dispatch(g, choice{offers: offers, allowed: p.manager.routes()})
-			t.detach()
-		}
-		return t, err
-	})
 }

@@ -125,7 +125,11 @@ func (a *Action) startVersioned(operation string, timeout time.Duration, version
 	if err != nil {
 		return nil, err
 	}
+	a.mu.Lock()
+	marks := a.pendingMarks()
+	a.mu.Unlock()
 	t.perform(operation, versions[0].handle.Owner, func(ctx context.Context) (err error) {
+		t.awaitMarks(ctx, marks) // outside the gates, where that keeps nobody waiting
 		t.value, err = f(ctx, slices.Compact(gates))
 		t.routes.Store(a.lastRoutes.Load())
 		return err

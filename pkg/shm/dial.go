@@ -64,7 +64,7 @@ func unavailable(format string, args ...any) error {
 }
 
 func (c *conn) handshake() (err error) {
-	if c.pid, err = c.stream.PeerPID(); err != nil {
+	if c.pid, _, err = c.stream.Credentials(); err != nil {
 		return err
 	}
 	if c.pid == 0 {

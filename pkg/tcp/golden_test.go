@@ -24,7 +24,7 @@ func TestOwnerSpeaksVersion1(t *testing.T) {
 	})
 	require.NoError(t, err)
 	defer listener.Close()
-	r, err := regions.Expose([]byte("abcdefgh"), wire.Writable, wire.TCP, nil)
+	r, err := regions.Expose([]byte("abcdefgh"), nil, wire.Writable, wire.TCP, nil)
 	require.NoError(t, err)
 	conn, err := net.Dial("tcp", listener.Owner().Local)
 	require.NoError(t, err)

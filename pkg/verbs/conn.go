@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"monarch_rdma/internal/cuda"
 	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/link"
 	"monarch_rdma/internal/transport"
@@ -23,6 +24,8 @@ import (
 type conn struct {
 	host    *Host
 	options *Options
+	gpu     *cuda.Device // that of the local memory, or nil
+	toGPU   bool         // the owner's memory is on one
 	peer    *link.Peer
 	epoch   uint64
 	caller  *link.Caller
@@ -41,10 +44,10 @@ type conn struct {
 	freed    bool
 }
 
-func newConn(host *Host, options *Options, peer *link.Peer, stream *link.Stream) *conn {
+func newConn(host *Host, options *Options, gpus transport.GPUs, peer *link.Peer, stream *link.Stream) *conn {
 	c := &conn{
 		host: host, options: options, peer: peer, epoch: stream.Epoch, caller: link.NewCaller(stream),
-		born: time.Now(), plans: map[*transport.Job]*plan{},
+		gpu: cuda.Opened(gpus.Local), toGPU: gpus.Remote != 0, born: time.Now(), plans: map[*transport.Job]*plan{},
 	}
 	c.adopter = transport.NewAdopter(func() {
 		c.mu.Lock()
@@ -65,6 +68,11 @@ func (c *conn) unlock() {
 	}
 	c.mu.Unlock()
 	for _, ch := range finished {
+		if ch.job.Kind == wire.Read {
+			if err := c.gpu.FlushWrites(); err != nil {
+				transport.FailAll(ch.pieces, err)
+			}
+		}
 		ch.settle()
 	}
 	for _, job := range stranded {
@@ -80,6 +88,10 @@ func (c *conn) Broken() bool {
 }
 
 func (c *conn) Start(job *transport.Job) {
+	if job.Kind == wire.Write && slices.ContainsFunc(c.rails, (*rail).readsOnly) {
+		job.Abort(unavailable("an EFA device, or its rdma-core, is too old for RDMA WRITE"))
+		return
+	}
 	p := newPlan(job, c.rails)
 	c.mu.Lock()
 	defer c.unlock()

@@ -12,6 +12,7 @@ import (
 	"sync"
 	"time"
 
+	"monarch_rdma/internal/cuda"
 	"monarch_rdma/internal/fault"
 	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/link"
@@ -34,9 +35,9 @@ func unavailable(format string, args ...any) error {
 	return fault.Errorf(fault.Unavailable, format, args...)
 }
 
-// NewDialer returns the holder's side.
-func NewDialer(host *Host) transport.Dialer {
-	d := &dialer{host: host}
+// NewDialer returns the holder's side, for memory in those two places.
+func NewDialer(host *Host, gpus transport.GPUs) transport.Dialer {
+	d := &dialer{host: host, gpus: gpus}
 	return func(ctx context.Context, peer *link.Peer) (transport.Conn, error) {
 		for {
 			c, err := d.dial(ctx, peer)
@@ -55,6 +56,7 @@ func NewDialer(host *Host) transport.Dialer {
 
 type dialer struct {
 	host   *Host
+	gpus   transport.GPUs
 	failed sync.Map // suspect to the time of its last failure
 	most   sync.Map // *link.Peer to railCount
 }
@@ -72,7 +74,7 @@ type suspect struct {
 
 func (d *dialer) dial(ctx context.Context, peer *link.Peer) (*conn, error) {
 	options := d.host.options()
-	local, down := d.host.usable(options)
+	local, down := d.host.usable(options, cuda.Opened(d.gpus.Local))
 	if len(local) == 0 {
 		return nil, unavailable("this process has no NIC to use: %w", down)
 	}
@@ -80,7 +82,7 @@ func (d *dialer) dial(ctx context.Context, peer *link.Peer) (*conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := newConn(d.host, options, peer, stream)
+	c := newConn(d.host, options, d.gpus, peer, stream)
 	setUp, cancel := context.WithTimeoutCause(ctx, options.InitTimeout,
 		unavailable("no queue pair after %v (rdma_qp_init_timeout)", options.InitTimeout))
 	defer cancel()
@@ -102,7 +104,7 @@ func (d *dialer) dial(ctx context.Context, peer *link.Peer) (*conn, error) {
 
 // connectRails tries the best pairs together, and others only if none of them works.
 func (d *dialer) connectRails(ctx context.Context, c *conn, local []wire.NIC) error {
-	body, err := c.call(ctx, wire.ListMethod, nil)
+	body, err := c.call(ctx, wire.ListMethod, []byte{byte(d.gpus.Remote)})
 	if err != nil {
 		return err
 	}
@@ -174,6 +176,9 @@ func (c *conn) call(ctx context.Context, method wire.Method, body []byte) ([]byt
 func (c *conn) connectRail(ctx context.Context, p pair) (*rail, error) {
 	n := c.host.nics[p.local.Index]
 	port, err := n.device.Port(n.Number, c.options.GIDIndex)
+	if err == nil {
+		_, err = n.reach(c.gpu)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -204,27 +209,42 @@ func (c *conn) connectRail(ctx context.Context, p pair) (*rail, error) {
 }
 
 // probe writes a full packet of random bytes to the owner's page, and reads it back.
+// If it cannot write, it reads what the page starts with.
 func (r *rail) probe(ctx context.Context) error {
 	sent, received := r.page.Bytes[:ibv.PageSize], r.page.Bytes[ibv.PageSize:]
-	_, _ = rand.Read(sent) // never fails
 	write := r.touch(r.remote.PageAddress, r.remote.PageKey)
 	write.Size = ibv.PageSize
 	read := write
-	write.Write, read.Local = true, read.Local+ibv.PageSize
-	if err := r.qp.Post([]ibv.Request{write, read}, 0); err != nil {
+	write.Write, read.Fence, read.Local = true, true, read.Local+ibv.PageSize
+	requests := []ibv.Request{write, read}
+	if _, _ = rand.Read(sent); r.readsOnly() { // that never fails
+		fill(sent, &wire.Connection{NIC: r.remote.NIC, Endpoint: r.qp.Endpoint})
+		requests = requests[1:]
+	}
+	err := carry(ctx, r.qp, requests...)
+	if err == nil && !bytes.Equal(sent, received) {
+		return cuda.ErrChanged
+	}
+	return err
+}
+
+func fill(page []byte, with *wire.Connection) {
+	for half := with.Append(nil); len(page) > 0; {
+		page = page[copy(page, half):]
+	}
+}
+
+// carry posts a chain on a queue pair that has no other, and waits for it.
+func carry(ctx context.Context, qp *ibv.QueuePair, requests ...ibv.Request) error {
+	if err := qp.Post(requests, 0); err != nil {
 		return err
 	}
 	for start := time.Now(); time.Since(start) < probeTimeout && ctx.Err() == nil; {
-		switch done, err := r.qp.Await(nil, 0, 20*time.Millisecond); {
+		switch done, err := qp.Await(nil, 0, 20*time.Millisecond); {
 		case err != nil:
 			return err
-		case len(done) == 0:
-		case done[0].Err != nil:
+		case len(done) > 0:
 			return done[0].Err
-		case !bytes.Equal(sent, received):
-			return errors.New("a test transfer came back changed")
-		default:
-			return nil
 		}
 	}
 	return ibv.ErrNoAnswer

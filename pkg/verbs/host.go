@@ -1,5 +1,5 @@
-// Package verbs is the route over RDMA devices: InfiniBand or RoCE, with
-// reliable-connected queue pairs. Payload moves by RDMA READ and WRITE, with no
+// Package verbs is the route over RDMA devices: InfiniBand, RoCE or EFA.
+// Payload moves by RDMA READ and WRITE, with no
 // copy and no work by the owner's CPU.
 //
 // A holder has one stream to each owner, over which it connects a queue pair for
@@ -17,6 +17,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"monarch_rdma/internal/cuda"
 	"monarch_rdma/internal/wire"
 	"monarch_rdma/pkg/verbs/internal/ibv"
 	"monarch_rdma/pkg/verbs/internal/topology"
@@ -37,6 +38,7 @@ type Host struct {
 	here     topology.Place
 	problems []string // with devices that are of no use
 	closing  sync.Once
+	segments segments
 
 	available atomic.Bool
 }
@@ -44,10 +46,12 @@ type Host struct {
 // nic is one port of a device.
 type nic struct {
 	topology.Port
+	host   *Host
 	name   string
 	device *ibv.Device
 	// registering keeps two transfers from registering the same memory at once.
 	registering [16]sync.Mutex
+	ways        sync.Map // *cuda.Device to the way that has been proved to reach it
 }
 
 // NewHost opens nothing yet. options returns the same pointer until they change.
@@ -67,7 +71,7 @@ func (h *Host) open() {
 	h.here = topology.Here()
 	for _, device := range h.devices {
 		for number := 1; number <= device.Ports && len(h.nics) < maxNICs; number++ {
-			n := &nic{Port: topology.Port{Device: device.Name, Number: number}, name: device.Name, device: device}
+			n := &nic{Port: topology.Port{Device: device.Name, Number: number}, host: h, name: device.Name, device: device}
 			if number > 1 {
 				n.name = fmt.Sprintf("%s:%d", device.Name, number)
 			}
@@ -107,7 +111,10 @@ func (h *Host) Describe() (lines []string) {
 	for _, n := range h.nics {
 		line := fmt.Sprintf("%s: %v", n.name, n.device)
 		if port, err := n.device.Port(n.Number, h.options().GIDIndex); err == nil {
-			layer := map[bool]string{false: "InfiniBand", true: "RoCE"}[port.Ethernet]
+			layer := [...]string{wire.InfiniBand: "InfiniBand", wire.RoCE: "RoCE", wire.EFA: "EFA"}[port.Link]
+			if n.device.ReadsOnly() {
+				layer += " without RDMA WRITE"
+			}
 			line += fmt.Sprintf("; port %d active, %s, %g Gb/s, MTU %d, max_msg_sz %d, LID %d, GID[%d] %v",
 				n.Number, layer, sysfs.Rate(n.Port), 128<<port.MTU, port.MaxMessage, port.LID, port.GIDIndex, port.GID)
 		}
@@ -121,14 +128,18 @@ func (h *Host) Check(o *Options) error {
 	if o.Target.kind == "" || !h.Available() {
 		return nil
 	}
-	_, _, err := h.aim(o)
+	_, _, err := h.aim(o, nil)
 	return err
 }
 
 // aim returns the place that NICs should be near, and which of them may be used.
-func (h *Host) aim(o *Options) (place topology.Place, allowed func(*nic) bool, err error) {
+func (h *Host) aim(o *Options, gpu *cuda.Device) (place topology.Place, allowed func(*nic) bool, err error) {
 	place, allowed = h.here, func(*nic) bool { return true }
 	switch t := o.Target; t.kind {
+	case "":
+		if gpu != nil {
+			place = sysfs.PCI(gpu.PCIAddress)
+		}
 	case "cpu":
 		place = topology.Node(t.number)
 	case "gpu":
@@ -149,10 +160,10 @@ func (h *Host) aim(o *Options) (place topology.Place, allowed func(*nic) bool, e
 	return place, allowed, err
 }
 
-// usable returns the NICs that the options allow and that are up now, ranked.
-// If it leaves one out for being down, it says so in the error.
-func (h *Host) usable(o *Options) (usable []wire.NIC, down error) {
-	place, allowed, err := h.aim(o)
+// usable returns the NICs that the options allow and that are up now, ranked for
+// memory on a GPU or the host. If it leaves one out for being down, it says so in the error.
+func (h *Host) usable(o *Options, gpu *cuda.Device) (usable []wire.NIC, down error) {
+	place, allowed, err := h.aim(o, gpu)
 	if err != nil {
 		return nil, err
 	}
@@ -167,7 +178,7 @@ func (h *Host) usable(o *Options) (usable []wire.NIC, down error) {
 			problems = append(problems, fmt.Sprintf("%s: %v", n.name, err))
 			continue
 		}
-		usable, ports = append(usable, wire.NIC{Index: uint8(index), Ethernet: port.Ethernet, Name: n.name}), append(ports, n.Port)
+		usable, ports = append(usable, wire.NIC{Index: uint8(index), Link: port.Link, Name: n.name}), append(ports, n.Port)
 	}
 	for i, tier := range sysfs.Rank(ports, place) {
 		usable[i].Tier = uint8(tier)
@@ -182,6 +193,7 @@ func (h *Host) usable(o *Options) (usable []wire.NIC, down error) {
 func (h *Host) Close() {
 	h.opening.Do(func() {})
 	h.closing.Do(func() {
+		h.segments.close()
 		for _, device := range h.devices {
 			device.Close()
 		}

@@ -19,7 +19,7 @@ type Options struct {
 	BusyPoll    time.Duration
 }
 
-// Target is what NICs should be near. The zero value is this process's memory.
+// Target is what NICs should be near. The zero value is the memory that moves.
 type Target struct {
 	kind, name string
 	number     int

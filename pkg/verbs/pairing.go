@@ -21,7 +21,7 @@ func (p pair) String() string { return p.local.Name + " to " + wire.Printable(p.
 func candidates(local, remote []wire.NIC, affinity Affinity) (pairs []pair) {
 	for _, l := range local {
 		for _, r := range remote {
-			if l.Ethernet == r.Ethernet && affinity.allows(l.Name, r.Name) {
+			if l.Link == r.Link && affinity.allows(l.Name, r.Name) {
 				pairs = append(pairs, pair{l, r})
 			}
 		}

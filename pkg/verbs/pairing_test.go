@@ -40,7 +40,7 @@ func TestAffinityOutranksDistance(t *testing.T) {
 }
 
 func TestRoCEIsNotPairedWithInfiniBand(t *testing.T) {
-	assert.Empty(t, rails(t, nics(0), []wire.NIC{{Name: "n0", Ethernet: true}}, "any", 8))
+	assert.Empty(t, rails(t, nics(0), []wire.NIC{{Name: "n0", Link: wire.RoCE}}, "any", 8))
 }
 
 func TestHoldersSpreadOverAnOwnersNICs(t *testing.T) {

@@ -150,6 +150,7 @@ func (p *plan) register(op *transport.Op, n *nic) (uint32, error) {
 		}
 	}
 	b := p.use(transport.NewBacking(op.Local))
+	b.GPU = op.Backing.Device()
 	b.Release()
 	return n.register(b, writable)
 }
@@ -163,10 +164,10 @@ func (n *nic) register(b *transport.Backing, writable bool) (uint32, error) {
 	if key, ok := b.Find(n.device, writable); ok {
 		return key, nil
 	}
-	region, err := n.device.Register(b.Address, b.Size, uint64(b.Address), ibv.LocalWrite|ibv.Relaxed)
+	region, err := n.pin(b.GPU, b.Address, b.Size, uint64(b.Address), ibv.LocalWrite|ibv.Relaxed)
 	canWrite := err == nil
 	if !canWrite && !writable {
-		region, err = n.device.Register(b.Address, b.Size, uint64(b.Address), ibv.Relaxed)
+		region, err = n.pin(b.GPU, b.Address, b.Size, uint64(b.Address), ibv.Relaxed)
 	}
 	if err != nil {
 		return 0, err

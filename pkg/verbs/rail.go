@@ -73,6 +73,8 @@ func (r *rail) hasRoom() bool {
 	return r.load < window && int(r.posted-r.completed)+r.chainLength() < r.qp.Depth
 }
 
+func (r *rail) readsOnly() bool { return r.qp.Endpoint.ReadsOnly || r.remote.ReadsOnly }
+
 // touch returns a read of one remote byte into the rail's own page.
 func (r *rail) touch(address uint64, key uint32) ibv.Request {
 	return ibv.Request{Local: r.page.Address, LocalKey: r.page.LocalKey, Remote: address, RemoteKey: key, Size: 1}
@@ -107,8 +109,14 @@ func (r *rail) post(p *plan, index int) {
 		return
 	}
 	if p.job.Kind == wire.Write {
-		// A write can complete before the owner's CPU sees it. A read cannot pass it.
-		r.requests = append(r.requests, r.touch(r.remote.PageAddress, r.remote.PageKey))
+		// A write can complete before the owner's CPU sees it. A read cannot pass it,
+		// if it takes the same path through the owner's buses.
+		flush := r.touch(r.remote.PageAddress, r.remote.PageKey)
+		if last := r.requests[len(r.requests)-1]; c.toGPU {
+			flush = r.touch(last.Remote, last.RemoteKey)
+		}
+		flush.Fence = true
+		r.requests = append(r.requests, flush)
 	}
 	ch.first, ch.end = r.posted, r.posted+uint64(len(r.requests))
 	r.chains, r.load, r.posted = append(r.chains, ch), r.load+ch.size, ch.end

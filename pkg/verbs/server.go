@@ -5,8 +5,10 @@ import (
 	"errors"
 	"math/rand/v2"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	"monarch_rdma/internal/cuda"
 	"monarch_rdma/internal/link"
 	"monarch_rdma/internal/region"
 	"monarch_rdma/internal/transport"
@@ -75,8 +77,8 @@ func (s *Server) Revoke(r *region.Region, _ time.Duration) bool {
 }
 
 // grant registers a region, on which the caller has a lease.
-func (s *Server) grant(r *region.Region, device *ibv.Device) (wire.Grant, error) {
-	address, size := transport.AddressOf(r.Data), uint64(len(r.Data))
+func (s *Server) grant(r *region.Region, n *nic) (wire.Grant, error) {
+	device, address, size := n.device, transport.AddressOf(r.Data), uint64(len(r.Data))
 	s.mu.Lock()
 	e := s.exposed[r.ID]
 	if e == nil {
@@ -93,7 +95,7 @@ func (s *Server) grant(r *region.Region, device *ibv.Device) (wire.Grant, error)
 		if r.Access&wire.Writable != 0 {
 			access |= ibv.RemoteWrite
 		}
-		registered, err := device.Register(address, size, e.iova, access)
+		registered, err := n.pin(r.GPU, address, size, e.iova, access)
 		if err != nil {
 			return wire.Grant{Status: wire.Unregistered}, err
 		}
@@ -121,6 +123,7 @@ func (s *Server) Service() link.Service {
 // session is what an owner keeps for one holder's stream.
 type session struct {
 	*Server
+	gpu atomic.Pointer[cuda.Device] // that of the buffers which it is for
 
 	mu     sync.Mutex
 	queues []*ibv.QueuePair
@@ -129,9 +132,13 @@ type session struct {
 
 func refusal(err error) (wire.Status, []byte) { return wire.Unregistered, []byte(err.Error()) }
 
-func (s *session) list(context.Context, []byte) (wire.Status, []byte) {
+func (s *session) list(_ context.Context, body []byte) (wire.Status, []byte) {
+	if len(body) != 1 {
+		return wire.BadRequest, nil
+	}
+	s.gpu.Store(cuda.Opened(wire.GPU(body[0])))
 	options := s.host.options()
-	usable, down := s.host.usable(options)
+	usable, down := s.host.usable(options, s.gpu.Load())
 	if len(usable) == 0 && down != nil {
 		return refusal(down)
 	}
@@ -144,8 +151,12 @@ func (s *session) connect(_ context.Context, body []byte) (wire.Status, []byte) 
 		return wire.BadRequest, nil
 	}
 	n := s.host.nics[theirs.NIC]
+	if _, err := n.reach(s.gpu.Load()); err != nil {
+		return refusal(err)
+	}
 	qp, page, err := s.newTarget(n)
 	if err == nil {
+		fill(page.Bytes, &theirs)
 		err = qp.Connect(theirs.Endpoint)
 	}
 	if err != nil {
@@ -188,7 +199,7 @@ func (s *session) resolve(_ context.Context, body []byte) (_ wire.Status, reply 
 		grant := wire.Grant{Status: status}
 		if r != nil {
 			var err error
-			if grant, err = s.grant(r, s.host.nics[body[0]].device); err != nil {
+			if grant, err = s.grant(r, s.host.nics[body[0]]); err != nil {
 				reason = err.Error()
 			}
 			r.Release()

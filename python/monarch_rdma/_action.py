@@ -10,6 +10,7 @@ from . import _runtime
 from ._buffer import RDMABuffer
 from ._errors import UnsupportedTypeError, checked, refusal
 from ._future import Future, begin, begin_valued
+from ._gpu import current_stream, open_gpu, ordinal_of
 from ._handle import pack, pack_handles
 from ._memory import LocalMemory, Location, is_instance, locate
 from ._signal import RDMASignal
@@ -115,7 +116,7 @@ class RDMAAction:
         return future
 
     def _ready(self) -> tuple[Core, _Storages]:
-        """Checks that the local memory is still where Go takes it to be."""
+        """Checks that the local memory is still where Go takes it to be, and marks the work queued on it."""
         core, storages = _runtime.core, self._storages
         if core is None or core is not self._core:
             core, storages = self._bind(), None
@@ -124,7 +125,10 @@ class RDMAAction:
         for storage, base, end in storages.places:
             if storage.data_ptr() != base or storage.nbytes() < end:
                 self._rebuild(core)
-                return core, _Storages(self._operations)
+                storages = _Storages(self._operations)
+                break
+        for gpu in storages.gpus:
+            checked(core, core.After(self._id, gpu, current_stream(gpu).cuda_stream))
         return core, storages
 
     def _add(self, how: _How, handle: bytes, location: Location) -> RDMAAction:
@@ -184,6 +188,8 @@ class RDMAAction:
             for index, (how, handle, memory, base, offset, size) in enumerate(_rows(self._operations)):
                 if type(memory) is not memoryview:
                     base = memory.data_ptr()
+                    if (gpu := ordinal_of(memory)) >= 0:
+                        open_gpu(gpu)  # which fails in a forked child
                     if size and offset + size > memory.nbytes():
                         raise ValueError(f"the tensor of operation {index} has lost its memory to a resize")
                 backing = backing_of(memory) if _runtime.registers else 0
@@ -241,6 +247,7 @@ class _Storages:
                 by_id[id(memory)] = memory
                 ends[id(memory), base] = max(ends.get((id(memory), base), 0), offset + size)
         self.places = [(by_id[key], base, end) for (key, base), end in ends.items()]
+        self.gpus = {ordinal_of(storage) for storage in by_id.values()} - {-1} if _runtime.gpus else ()
         self._worth_guarding = [s for s in by_id.values() if len(by_id) <= _FEW or s.nbytes() >= _LARGE]
 
     def guards(self) -> list[Guard]:

@@ -1,11 +1,11 @@
 """What this process can use."""
 
-import os
 import warnings
 from typing import Any
 
 from . import _native
 from ._errors import checked, checked_text
+from ._gpu import uses_expandable_segments
 
 
 def get_rdma_backend() -> str:
@@ -32,8 +32,7 @@ def is_rdma_available() -> bool:
 
 def pt_cuda_allocator_compatibility() -> bool:
     """Whether CUDA is there and torch's allocator uses expandable segments."""
-    options = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
-    if "expandable_segments:True" not in options.replace(" ", "").split(","):
+    if not uses_expandable_segments():
         return False
     try:
         import torch

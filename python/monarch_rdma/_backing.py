@@ -6,6 +6,7 @@ import weakref
 from typing import Any
 
 from . import _runtime
+from ._errors import checked
 from ._memory import is_instance
 
 
@@ -14,9 +15,9 @@ class Backing:
 
     __slots__ = ("_core", "_extent", "id")
 
-    def __init__(self, address: int, size: int) -> None:
+    def __init__(self, address: int, size: int, gpu: int = -1) -> None:
         self._core, self._extent = _runtime.core or _runtime.start(), (address, size)
-        self.id = self._core.NewBacking(address, size)
+        self.id = checked(self._core, self._core.NewBacking(address, size, gpu))
 
     def describes(self, address: int, size: int) -> bool:
         return self._extent == (address, size) and self._core is _runtime.core

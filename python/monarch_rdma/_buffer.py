@@ -11,6 +11,7 @@ from . import _native, _runtime
 from ._backend import get_rdma_backend
 from ._errors import RDMATcpFallbackWarning, UnsupportedTypeError, checked, checked_text
 from ._future import TIMES, Future, begin
+from ._gpu import current_stream, ordinal_of
 from ._memory import LocalMemory, Location, locate
 from ._storage import backing_of, guard
 
@@ -49,8 +50,10 @@ class RDMABuffer:
             )
             _warned = True
         immutable = immutable or (isinstance(memory, memoryview) and memory.readonly)
+        if (gpu := ordinal_of(memory) if _runtime.gpus else -1) >= 0:
+            current_stream(gpu).synchronize()
         guarded = guard(memory)
-        buffer_id, handle = checked_text(core, core.Expose(address, size, bool(readonly), immutable)).split()
+        buffer_id, handle = checked_text(core, core.Expose(address, size, gpu, bool(readonly), immutable)).split()
         _runtime.exposed[buffer_id] = guarded
         self._set(bytes.fromhex(handle), size)
 
@@ -90,7 +93,11 @@ class RDMABuffer:
 
     def _transfer(self, read: bool, local: LocalMemory, timeout: float) -> Future[None]:
         core = _runtime.core or _runtime.start()
-        address, size, memory, _ = locate(local, read)
+        address, size, memory, _ = location = locate(local, read)
+        if _runtime.gpus and ordinal_of(memory) >= 0:
+            from ._action import RDMAAction  # which knows how to wait for a stream
+
+            return RDMAAction()._add(read, self._handle, location).submit(timeout=timeout)
         usual = type(timeout) in TIMES and timeout > 0 and "opentelemetry.sdk" not in modules
         if usual and core.Try(read, id(self._handle), address, size):
             return Future()

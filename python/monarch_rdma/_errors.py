@@ -41,11 +41,11 @@ class RDMATcpFallbackWarning(UserWarning):
 
 
 class RDMAReadTransferWarning(UserWarning):
-    """A read into GPU memory has to be staged through the CPU."""
+    """A read to or from GPU memory has to be staged through the host."""
 
 
 class RDMAWriteTransferWarning(UserWarning):
-    """A write from GPU memory has to be staged through the CPU."""
+    """A write to or from GPU memory has to be staged through the host."""
 
 
 _CLASSES: dict[str, type[RDMAError]] = {

@@ -6,6 +6,7 @@ import sys
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ._errors import UnsupportedTypeError
+from ._gpu import open_gpu
 
 if TYPE_CHECKING:
     import torch
@@ -66,6 +67,8 @@ def storage_of(tensor: torch.Tensor, size: int) -> Location:
         raise ValueError(f"cannot transfer a {type(tensor).__name__} without storage of its own") from error
     if size and (not base or address + size > base + storage.nbytes()):
         raise ValueError(f"cannot transfer a {type(tensor).__name__} without storage for its {size} bytes")
+    if tensor.is_cuda:
+        open_gpu(tensor.device.index)
     return address, size, storage, base
 
 
@@ -88,8 +91,8 @@ def _obstacle(tensor: torch.Tensor) -> str | None:
         return "a lazily conjugated tensor, whose bytes are not its values: use resolve_conj()"
     if tensor.is_neg():
         return "a lazily negated tensor, whose bytes are not its values: use resolve_neg()"
-    if not tensor.is_cpu:
-        return f"a tensor on {tensor.device}: GPU memory is not supported in this release, so use .cpu()"
+    if not tensor.is_cpu and (not tensor.is_cuda or torch.version.hip):
+        return f"a tensor on {tensor.device}: of GPUs only NVIDIA's are supported, so use .cpu()"
     return None
 
 

@@ -6,9 +6,11 @@ There are no locks here, so a finalizer or a signal handler can call in at any p
 from __future__ import annotations
 
 import os
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from . import _native
+from ._errors import RDMAReadTransferWarning, RDMAWriteTransferWarning
 
 if TYPE_CHECKING:
     from ._core_type import Core
@@ -17,8 +19,14 @@ if TYPE_CHECKING:
 core: Core | None = None
 """The native module once its events are heard. Use it as `_runtime.core or _runtime.start()`."""
 
+has_nic = False
+"""Whether an RDMA device is in use."""
+
 registers = False
-"""Whether an RDMA device is in use, which needs to know allocations apart."""
+"""Whether that or a GPU is, which need to know allocations apart."""
+
+gpus: set[int] = set()
+"""The ordinals of those that are open."""
 
 forks = 0
 """How many forks lie between the process that imported the package and this one."""
@@ -55,8 +63,9 @@ def start() -> Core:
 
 
 def note_backend(module: Core) -> None:
-    global registers
-    registers = module.Backend() == "ibverbs"
+    global has_nic, registers
+    has_nic = module.Backend() == "ibverbs"
+    registers = has_nic or bool(gpus)
 
 
 def _listen(module: Core) -> None:
@@ -75,11 +84,20 @@ def _deliver(encoded: str) -> None:
     events = json.loads(encoded)
     for level, message in events.get("logs", ()):
         log(level, message)
+    for kind, message in events.get("staged", ()):
+        _warn((RDMAReadTransferWarning if kind == "read" else RDMAWriteTransferWarning)(message))
     for buffer_id in events.get("released", ()):
         exposed.pop(buffer_id, None)
     for ticket in events.get("ended", ()):
         if future := pending.get(ticket):
             future.done()
+
+
+def _warn(warning: Warning) -> None:
+    try:
+        warnings.warn(warning, stacklevel=1)
+    except Warning:  # a filter has made it an error, which this thread has nobody to give to
+        log(40, str(warning))
 
 
 def log(level: int, message: str, *, exc_info: bool = False) -> None:
@@ -95,6 +113,7 @@ def _after_fork() -> None:
     while pending:
         pending.popitem()[1]._orphan()
     exposed.clear()
+    gpus.clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from ._gpu import current_stream
 from ._memory import is_instance
 from ._shards import local_part
 from ._strided import describe, dtype_name
@@ -32,6 +33,7 @@ class Source:
                 served[place] = tensor if dtype is None else self._convert(tensor, dtype)
         self.served = {key: served[place] for key, (_, place) in self._given.items()}
         """By key. Tied tensors are one object."""
+        self._gpus = {part.device.index for t in served.values() if getattr(part := local_part(t)[0], "is_cuda", False)}
 
     @staticmethod
     def problems(state_dict: Mapping[str, Any]) -> list[str]:
@@ -58,8 +60,11 @@ class Source:
         return copy
 
     def refresh(self) -> None:
+        """Returns once what is served has all of an update."""
         for copy, tensor in self.converted:
             copy[...] = tensor
+        for gpu in self._gpus:
+            current_stream(gpu).synchronize()
 
     def moved(self, state_dict: Mapping[str, Any] | None) -> list[str]:
         """How a state dict differs from what was exposed. Without one, only `.data = ...` can show."""

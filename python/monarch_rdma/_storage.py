@@ -13,7 +13,9 @@ import weakref
 from _thread import RLock
 from typing import Any, NoReturn
 
+from . import _runtime
 from ._backing import Backing, backing_of_export
+from ._gpu import ordinal_of
 
 _SHARING = ("_share_fd_cpu_", "_share_filename_cpu_")
 _lock = RLock()  # reentrant for finalizers, whose worst is to leave a storage unguarded
@@ -55,12 +57,14 @@ def _watcher(storage: Any) -> Watcher | None:
 def backing_of(storage: Any) -> int:
     """The id of the present allocation behind a result of `locate`, or zero."""
     if type(storage) is memoryview:
-        return backing_of_export(storage)
-    if not (watcher := _watcher(storage)):
+        return backing_of_export(storage) if _runtime.has_nic else 0
+    if (gpu := ordinal_of(storage) if _runtime.gpus else -1) >= 0:  # Go has to be told of that, come what may
+        watcher = _watcher(storage) or storage.__dict__.setdefault("_monarch_rdma", Watcher(storage))
+    elif not (_runtime.has_nic and (watcher := _watcher(storage))):
         return 0
     address, size, backing = storage.data_ptr(), storage.nbytes(), watcher.backing
     if backing is None or not backing.describes(address, size):
-        watcher.backing = backing = Backing(address, size)
+        watcher.backing = backing = Backing(address, size, gpu)
     return backing.id
 
 
@@ -76,7 +80,7 @@ class Guard:
                 return
             self._watcher = watcher
             watcher.guards += 1
-            if watcher.guards > 1 or storage.is_shared():
+            if watcher.guards > 1 or storage.is_shared():  # as one on a GPU says it is
                 return
             storage._share_fd_cpu_ = storage._share_filename_cpu_ = _refuse
             if storage.resizable() and hasattr(storage, "_swap_data_ptr_") and not _pinned(storage):

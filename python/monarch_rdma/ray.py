@@ -35,7 +35,7 @@ def register() -> None:
     if not hasattr(_rdt, "register_tensor_transport"):
         raise ImportError("this Ray takes no custom tensor transports: upgrade it")
     if not _registered:
-        _rdt.register_tensor_transport(_NAME, ["cpu"], _Transport, torch.Tensor)
+        _rdt.register_tensor_transport(_NAME, ["cpu", "cuda"], _Transport, torch.Tensor)
         _registered = True
 
 
@@ -68,7 +68,7 @@ class _Transport(_rdt.TensorTransportManager):
         return _rdt.CommunicatorMetadata()
 
     def extract_tensor_transport_metadata(self, obj_id: str, rdt_object: list[Any]) -> _Handles:
-        handles = _Handles([(t.shape, t.dtype) for t in rdt_object], "cpu" if rdt_object else None)
+        handles = _Handles([(t.shape, t.dtype) for t in rdt_object], rdt_object[0].device.type if rdt_object else None)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", RDMATcpFallbackWarning)  # it would point here, in every actor
@@ -87,7 +87,8 @@ class _Transport(_rdt.TensorTransportManager):
         target_buffers: list[Any] | None = None,
     ) -> list[Any]:
         remotes, action = tensor_transport_metadata.buffers, RDMAAction()
-        tensors = target_buffers or [torch.empty(r.shape, dtype=r.dtype, device="cpu") for r in remotes]
+        device = tensor_transport_metadata.tensor_device
+        tensors = target_buffers or [torch.empty(r.shape, dtype=r.dtype, device=device) for r in remotes]
         for tensor, remote in zip(tensors, remotes, strict=True):
             action.read_remote(tensor, remote)
         action.submit(timeout=_TIMEOUT).get()

@@ -20,20 +20,19 @@ const poison = 0xee
 // quarantine keeps poisoned memory for a while, and then checks it.
 type quarantine struct {
 	mu       sync.Mutex
-	held     []guarded
-	frees    []func()
+	held     []placed
 	breached bool
 }
 
-func (q *quarantine) add(g guarded, free func()) {
-	copy(g.inner(), bytes.Repeat([]byte{poison}, len(g.inner())))
+func (q *quarantine) add(g placed) {
+	g.fill(poison)
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if q.held, q.frees = append(q.held, g), append(q.frees, free); len(q.held) > 32 {
-		oldest := q.held[0]
+	if q.held = append(q.held, g); len(q.held) > 32 {
+		oldest := q.held[0].load()
 		q.breached = q.breached || !oldest.intact() || bytes.Count(oldest.inner(), []byte{poison}) != len(oldest.inner())
-		q.frees[0]()
-		q.held, q.frees = slices.Delete(q.held, 0, 1), slices.Delete(q.frees, 0, 1)
+		q.held[0].free()
+		q.held = slices.Delete(q.held, 0, 1)
 	}
 }
 
@@ -48,11 +47,8 @@ func (q *quarantine) err() error {
 
 // Create exposes a buffer whose memory is poisoned the moment that it is released.
 func (c *Child) Create(e Exposure, b *rdma.Buffer) (err error) {
-	g, free, err := e.memory(e.Seed)
-	if err != nil {
-		return err
-	}
-	*b, err = c.expose(g.inner(), rdma.OnRelease(func(uint64) { c.quarantine.add(g, free) }))
+	g := place(pattern(e.Size, e.Seed), e.Shared, e.GPU)
+	*b, err = c.expose(g.inner(), rdma.OnGPU(g.gpu), rdma.OnRelease(func(uint64) { c.quarantine.add(g) }))
 	return err
 }
 
@@ -62,6 +58,7 @@ type Step struct {
 	Buffer  rdma.Buffer
 	Pieces  int  // how many operations of one action it is cut into
 	Strided bool // as two interleaved tensors instead
+	GPU     bool // its local memory is on one
 	Seed    uint64
 	Timeout time.Duration
 }
@@ -103,13 +100,19 @@ func (c *Child) Do(s Step, o *Outcome) error {
 		return c.quarantine.err()
 	}
 	size := s.Buffer.Size()
-	local, action := newGuarded(pattern(size, s.Seed)), c.manager.NewAction()
+	local, action := place(pattern(size, s.Seed), false, s.GPU), c.manager.NewAction()
 	defer action.Release()
+	var within rdma.Option
+	if s.GPU {
+		backing := local.gpu.NewBacking(local.guarded)
+		defer backing.Release()
+		within = rdma.Within(backing)
+	}
 	for parity := 0; s.Strided && parity < min(2, size); parity++ {
 		half := rdma.Layout{Offset: int64(parity), ItemSize: 1, Shape: []int64{int64(size+1-parity) / 2}, Strides: []int64{2}}
-		add := func() error { return action.ReadTensor(local.inner(), half, s.Buffer, half) }
+		add := func() error { return action.ReadTensor(local.inner(), half, s.Buffer, half, within) }
 		if s.Kind == "write" {
-			add = func() error { return action.WriteTensor(s.Buffer, half, local.inner(), half) }
+			add = func() error { return action.WriteTensor(s.Buffer, half, local.inner(), half, within) }
 		}
 		if err := add(); err != nil {
 			return err
@@ -119,18 +122,18 @@ func (c *Child) Do(s Step, o *Outcome) error {
 		from, to := size*i/pieces, size*(i+1)/pieces
 		part, err := s.Buffer.Slice(from, to)
 		if err == nil && s.Kind == "write" {
-			err = action.Write(part, local.inner()[from:to])
+			err = action.Write(part, local.inner()[from:to], within)
 		} else if err == nil {
-			err = action.Read(local.inner()[from:to], part)
+			err = action.Read(local.inner()[from:to], part, within)
 		}
 		if err != nil {
 			return err
 		}
 	}
 	if *o = outcomeOf(action.Run(ctx)); s.Kind == "read" && o.Kinds == nil {
-		o.Data = bytes.Clone(local.inner())
+		o.Data = bytes.Clone(local.load().inner())
 	}
-	c.quarantine.add(local, func() {})
+	c.quarantine.add(local)
 	return c.quarantine.err()
 }
 

@@ -16,11 +16,7 @@ import (
 type Hub struct{ Counter, Signal, Versions, Weights rdma.Buffer }
 
 func (c *Child) NewHub(shared bool, h *Hub) error {
-	g, _, err := Exposure{Size: 8 + 300_000, Shared: shared}.memory(0)
-	if err != nil {
-		return err
-	}
-	clear(g.inner())
+	g := place(make([]byte, 8+300_000), shared, false)
 	var errs [4]error
 	h.Counter, errs[0] = c.expose(g.inner()[:8])
 	h.Weights, errs[1] = c.expose(g.inner()[8:])

@@ -131,13 +131,14 @@ func (c *chaos) operate(random *rand.Rand) {
 	b := slot.Load()
 	if b == nil {
 		e := Exposure{Size: 1 + random.IntN(1<<(4+random.IntN(19))), Seed: uint64(random.Uint32()), Shared: random.IntN(3) == 0}
+		e.GPU = useGPU && random.IntN(2) == 0
 		if b = (&modelled{owner: a, want: pattern(e.Size, e.Seed)}); c.ask(a, "Create", e, &b.Buffer) && !slot.CompareAndSwap(nil, b) {
 			c.step(a, b, Step{Kind: "drop", Buffer: b.Buffer, Timeout: patience})
 		}
 		return
 	}
 	s := Step{Buffer: b.Buffer, Pieces: 1 + random.IntN(1<<random.IntN(12)), Seed: uint64(random.Uint32()), Timeout: patience}
-	s.Strided = random.IntN(6) == 0
+	s.Strided, s.GPU = random.IntN(6) == 0, useGPU && random.IntN(2) == 0
 	if random.IntN(5) == 0 {
 		s.Timeout = time.Duration(1+random.IntN(1<<random.IntN(15))) * time.Microsecond
 	}

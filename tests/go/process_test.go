@@ -3,13 +3,11 @@
 package rdma_test
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"hash/crc32"
 	"io"
-	"math/rand/v2"
 	"net/rpc"
 	"os"
 	"os/exec"
@@ -46,30 +44,10 @@ type pipes struct {
 	io.WriteCloser
 }
 
-// pattern returns bytes that depend on the seed and on their place.
-func pattern(size int, seed uint64) []byte {
-	b := make([]byte, size)
-	period := b[:min(size, 65_521)]
-	_, _ = rand.NewChaCha8([32]byte{byte(seed), byte(seed >> 8), byte(seed >> 16), byte(seed >> 24)}).Read(period)
-	for filled := len(period); filled < size; filled *= 2 {
-		copy(b[filled:], b[:filled])
-	}
-	return b
-}
-
-// guarded is memory between two runs of bytes that nothing may change.
-type guarded []byte
-
-var guard = bytes.Repeat([]byte{0xa5}, 64)
-
-func newGuarded(contents []byte) guarded { return bytes.Join([][]byte{guard, contents, guard}, nil) }
-func (g guarded) inner() []byte          { return g[len(guard) : len(g)-len(guard)] }
-func (g guarded) intact() bool           { return bytes.HasPrefix(g, guard) && bytes.HasSuffix(g, guard) }
-
 // Child is what the other process does on request.
 type Child struct {
 	manager    *rdma.Manager
-	memory     sync.Map // id to guarded
+	memory     sync.Map // id to placed
 	released   sync.Map // id to true
 	quarantine quarantine
 }
@@ -78,21 +56,7 @@ type Exposure struct {
 	Size, Count int
 	Seed        uint64 // of the first buffer, and one more for each after it
 	ReadOnly    bool
-	Shared      bool
-}
-
-// memory returns a buffer's first contents, and what frees them.
-func (e Exposure) memory(seed uint64) (g guarded, free func(), err error) {
-	g = newGuarded(pattern(e.Size, seed))
-	if !e.Shared {
-		return g, func() {}, nil
-	}
-	shared, err := rdma.NewShared(len(g))
-	if err != nil {
-		return nil, nil, err
-	}
-	copy(shared.Bytes(), g)
-	return shared.Bytes(), shared.Free, nil
+	Shared, GPU bool
 }
 
 func (c *Child) expose(data []byte, options ...rdma.ExposeOption) (rdma.Buffer, error) {
@@ -115,11 +79,8 @@ func (c *Child) Expose(e Exposure, buffers *[]rdma.Buffer) error {
 		options = append(options, rdma.ReadOnly())
 	}
 	for i := range uint64(max(e.Count, 1)) {
-		g, _, err := e.memory(e.Seed + i)
-		if err != nil {
-			return err
-		}
-		b, err := c.expose(g.inner(), options...)
+		g := place(pattern(e.Size, e.Seed+i), e.Shared, e.GPU)
+		b, err := c.expose(g.inner(), append(options, rdma.OnGPU(g.gpu))...)
 		if err != nil {
 			return err
 		}
@@ -129,13 +90,14 @@ func (c *Child) Expose(e Exposure, buffers *[]rdma.Buffer) error {
 	return nil
 }
 
-func (c *Child) guarded(id uint64) guarded {
+func (c *Child) placed(id uint64) placed {
 	g, _ := c.memory.Load(id)
-	return g.(guarded)
+	return g.(placed)
 }
 
 func (c *Child) Checksum(id uint64, sum *uint32) error {
-	if *sum = crc32.ChecksumIEEE(c.guarded(id).inner()); !c.guarded(id).intact() {
+	g := c.placed(id).load()
+	if *sum = crc32.ChecksumIEEE(g.inner()); !g.intact() {
 		return errors.New("bytes outside the buffer have changed")
 	}
 	return nil
@@ -150,7 +112,7 @@ func (c *Child) Released(id uint64, released *bool) error {
 func (c *Child) Drop(b rdma.Buffer, _ *bool) error {
 	err := c.manager.Drop(context.Background(), b)
 	if err == nil {
-		clear(c.guarded(b.ID()).inner())
+		c.placed(b.ID()).fill(0)
 	}
 	return err
 }
@@ -231,7 +193,7 @@ func (p *process) exposeAll(e Exposure) (buffers []rdma.Buffer) {
 }
 
 func (p *process) expose(size int, seed uint64) rdma.Buffer {
-	return p.exposeAll(Exposure{Size: size, Seed: seed})[0]
+	return p.exposeAll(Exposure{Size: size, Seed: seed, GPU: useGPU})[0]
 }
 
 func (p *process) holds(b rdma.Buffer, want []byte) bool {

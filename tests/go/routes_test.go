@@ -87,7 +87,7 @@ func (r *rig) transport() string {
 }
 
 // oneSided reports whether transfers go on while the owner is frozen.
-func (r *rig) oneSided() bool { return r.route == "memory" || r.route == "ibverbs" }
+func (r *rig) oneSided() bool { return r.route == "memory" && !useGPU || r.route == "ibverbs" }
 
 func (r *rig) requireReads(b rdma.Buffer, want []byte) {
 	r.Helper()

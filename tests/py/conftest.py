@@ -6,8 +6,9 @@ import monarch_rdma
 from hosts import Host
 from support import ROUTES, Peer, settings_for
 
-# These tests change the devices of the emulated guest, and run only there.
-collect_ignore = [] if os.environ.get("RDMA_TEST_GUEST") else ["test_verbs.py"]
+# These need the emulated guest, a GPU, or the stand-ins: scripts/test-ibverbs and scripts/test-gpu run them.
+NEEDS = {"test_verbs.py": "RDMA_TEST_GUEST", "test_gpu.py": "RDMA_TEST_GPU", "test_standins.py": "RDMA_TEST_STANDINS"}
+collect_ignore = [name for name, variable in NEEDS.items() if not os.environ.get(variable)]
 
 
 @pytest.fixture(scope="session", autouse=True)

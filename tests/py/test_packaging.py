@@ -49,9 +49,9 @@ def test_wheel_is_small_typed_manylinux_and_abi3(built):
 @pytest.mark.parametrize("python", PYTHONS, ids=range(len(PYTHONS)))
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
 def test_install_needs_nothing_else_and_transfers(built, tmp_path, python, kind):
-    run(python, "-m", "venv", "--without-pip", tmp_path, env=BARE)
+    run(python, "-m", "venv", tmp_path, env=BARE)
     without_go = BARE | {"PATH": str(tmp_path / "bin")}
-    pip = [sys.executable, "-m", "pip", "--python", tmp_path / "bin/python"]
+    pip = [tmp_path / "bin/python", "-m", "pip"]
     run(*pip, "install", "--no-cache-dir", built[kind], cwd=tmp_path, env=without_go if kind == "wheel" else BARE)
     done = run("monarch-rdma", "bench", "--quick", "--case", "bulk", "--case", "gpt2", cwd=tmp_path, env=without_go)
     assert "torch is not installed" in done.stdout

@@ -9,6 +9,7 @@ import time
 
 import pytest
 
+import monarch_rdma
 from monarch_rdma import BufferDroppedError, PeerUnreachableError, RDMAAction, RDMABuffer, RDMAError
 from support import MIB, eventually, pattern, read, run_script
 
@@ -211,7 +212,10 @@ def file_in_memory():
         yield f"/proc/{os.getpid()}/fd/{file.fileno()}"
 
 
-def test_file_backed_and_readonly_mappings(owner, file_in_memory):
+def test_file_backed_and_readonly_mappings(route, spawn, file_in_memory):
+    # Before Linux 6.2 no device can pin a shared mapping that is read-only, so TCP has to be there for it.
+    owner = spawn(route, rdma_allow_tcp_fallback=True)
+    monarch_rdma.configure(rdma_allow_tcp_fallback=True)  # the route's fixture puts it back
     readonly = owner(MAP, path=file_in_memory, access=mmap.ACCESS_READ)
     owner(MAP, access=mmap.ACCESS_WRITE).write_from(b"changed").get()
     assert read(readonly) == b"changed" + pattern(MIB)[7:]

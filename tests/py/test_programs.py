@@ -73,10 +73,12 @@ def test_doctor_tries_each_route(two_hosts):
     ],
 )
 def test_doctor_says_what_is_wrong(wrapper, settings, status, shown):
-    assert shown in run(*wrapper, *COMMAND, "doctor", env=environment(**settings), status=status).stdout
+    done = run(*wrapper, *COMMAND, "doctor", env=environment(**settings), status=status)
+    assert shown in done.stdout
+    assert done.stderr == ""
 
 
-def test_doctor_advises_on_yama_a_dead_port_and_locked_memory():
+def test_doctor_advises_on_yama_a_dead_port_a_gpu_and_locked_memory():
     report = {
         "error": None,
         "settings": {},
@@ -85,10 +87,25 @@ def test_doctor_advises_on_yama_a_dead_port_and_locked_memory():
         "yama_ptrace_scope": 1,
         "ports": [{"device": "mlx5_0", "port": 1, "state": "DOWN", "link": "InfiniBand"}],
         "ibverbs": ["mlx5_0: it is down"],
+        "gpu": {"devices": [{"dma_buf": False}], "nvidia_peermem": False},
         "locked_memory_limit": 65536,
     }
-    fixes = ["sudo sysctl kernel.yama.ptrace_scope=0", "rdma link show mlx5_0/1", "ulimit -l unlimited"]
-    assert [fix for _, fix in _doctor.advice(report)] == fixes
+    assert [fix for _, fix in _doctor.advice(report)] == [
+        "sudo sysctl kernel.yama.ptrace_scope=0",
+        "rdma link show mlx5_0/1",
+        "sudo modprobe nvidia_peermem",
+        "ulimit -l unlimited",
+    ]
+
+
+def test_doctor_finds_nvidia_peermem_and_peer_mapping_override(tmp_path):
+    assert _doctor.host.peer_memory(tmp_path) == {"nvidia_peermem": False, "peer_mapping_override": False}
+    (tmp_path / "modules").write_text("ib_core 1 1 nvidia_peermem, Live 0x0\n")
+    (tmp_path / "driver/nvidia").mkdir(parents=True)
+    (tmp_path / "driver/nvidia/params").write_text('RegistryDwords: "PeerMappingOverride=1;"\n')
+    assert _doctor.host.peer_memory(tmp_path) == {"nvidia_peermem": False, "peer_mapping_override": True}
+    (tmp_path / "modules").write_text("nvidia_peermem 16384 0 - Live 0x0\n")
+    assert _doctor.host.peer_memory(tmp_path)["nvidia_peermem"]
 
 
 def test_demo_runs_without_a_model_hub(tmp_path):

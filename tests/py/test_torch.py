@@ -102,7 +102,8 @@ REFUSED = {
     "shrunk": (lambda: without_storage(16), "without storage"),
     "wrapper": (lambda: torch.Tensor._make_wrapper_subclass(Wrapper, (4,)), "without storage"),
     "fake": (lambda: fake("cpu"), "without storage"),
-    "gpu": (lambda: fake("cuda"), "GPU"),
+    "fake on a GPU": (lambda: fake("cuda"), "without storage"),
+    "on another accelerator": (lambda: fake("xpu"), "only NVIDIA's"),
 }
 
 

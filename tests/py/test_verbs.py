@@ -1,6 +1,7 @@
 """The cache of local registrations, on the devices of the emulated guest."""
 
 import gc
+import os
 import subprocess
 import weakref
 
@@ -20,7 +21,7 @@ def registrations():
 
 
 def regions():
-    return subprocess.check_output(["rdma", "resource", "show", "mr"]).count(b"\n")
+    return subprocess.check_output(["rdma", "resource", "show", "mr"]).count(b" pid %d " % os.getpid())
 
 
 def test_backend_is_ibverbs_and_nothing_warns():
@@ -42,6 +43,7 @@ def test_debug_prints_each_devices_attributes():
 def test_views_register_once_and_the_cache_keeps_nothing_alive(owner, library):
     buffer, local = owner.expose(1000), library.zeros(10_000, dtype=library.uint8)
     buffer.read_into(bytearray(1000)).get()
+    gc.collect()  # of earlier tests' tensors
     before, held = registrations(), regions()
     for at in range(0, 10_000, 1000):
         buffer.read_into(local[at : at + 1000]).get()

@@ -10,13 +10,13 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from .. import configure
-from . import arrays, counters, crowds, endurance, footprint, owner, perftest, sweep, tensors, transfers
+from . import arrays, counters, crowds, endurance, footprint, gpus, owner, perftest, sweep, tensors, transfers
 from .ceilings import Ceilings
 from .results import Result, Run, table
 
 ROUTES = ("memory", "tcp")
 ON_EACH_ROUTE = transfers.CASES | tensors.ON_EACH_ROUTE | footprint.ON_EACH_ROUTE | endurance.ON_EACH_ROUTE
-ON_EACH_ROUTE |= crowds.ON_EACH_ROUTE | {"sweep": sweep.sweep}
+ON_EACH_ROUTE |= crowds.ON_EACH_ROUTE | {"sweep": sweep.sweep, "gpu": gpus.bulk}
 ONCE = footprint.ONCE | counters.ONCE | crowds.ONCE | endurance.ONCE | {"ibverbs": perftest.bulk}
 _PATIENCE = 3600  # of --serve, in seconds
 

@@ -39,6 +39,7 @@ def examine() -> dict[str, Any]:
         "settings": {name: value for name, value in os.environ.items() if name.startswith("MONARCH_RDMA_")},
         "ports": host.ports(),
         "ibverbs": [],
+        "gpu": {"devices": [], "error": None} | host.peer_memory(),
         "locked_memory_limit": host.locked_memory(),
         "yama_ptrace_scope": host.yama(),
         "addresses": [],
@@ -49,6 +50,7 @@ def examine() -> dict[str, Any]:
     except (ImportError, ValueError) as error:
         return report | {"error": str(error), "advice": []}
     report |= {"backend": get_rdma_backend(), "ibverbs": json.loads(checked_text(core, core.Devices()))}
+    report["gpu"] |= json.loads(checked_text(core, core.GPUs()))
     with probe.owner() as owner:
         report |= {"error": owner.get("error"), "addresses": owner.get("addresses") or []}
         if "handle" in owner:
@@ -95,11 +97,24 @@ def _device_advice(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
             cure = "Check its cable, and " + ("its interface." if port["link"] == "Ethernet" else "the subnet manager.")
             name = f"{port['device']}/{port['port']}"
             yield f"{name} is {port['state']}. {cure}", f"rdma link show {name}"
+    gpu = report["gpu"]
+    if not gpu["nvidia_peermem"] and not all(device["dma_buf"] for device in gpu["devices"]):
+        yield "A GPU has no dma-buf, so its transfers to other hosts are staged.", "sudo modprobe nvidia_peermem"
     if (limit := report["locked_memory_limit"]) is not None and limit < os.sysconf("SC_PHYS_PAGES") * 1024:
         yield (
             f"A device can use only {limit >> 10} KiB at once. A container needs --ulimit memlock=-1.",
             "ulimit -l unlimited",
         )
+
+
+def _gpu_lines(gpu: dict[str, Any]) -> Iterator[str]:
+    said = {True: "yes", False: "no"}
+    yield "\nGPUs"
+    for ordinal, device in enumerate(gpu["devices"]):
+        yield f"  {ordinal}: {device['name']} at {device['pci_address']}, dma-buf {said[device['dma_buf']]}"
+    if gpu["error"]:
+        yield f"  {gpu['error']}"
+    yield f"  nvidia_peermem {said[gpu['nvidia_peermem']]}, PeerMappingOverride {said[gpu['peer_mapping_override']]}"
 
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:
@@ -111,6 +126,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         yield f"  {port['device']} port {port['port']}: {port['state']}, {port['link']}, {port['rate']}"
         yield from (f"    GID {g['index']}: {g['gid']} {g['type']} {g['interface']}".rstrip() for g in port["gids"])
     yield from (f"  {line}" for line in report["ibverbs"])
+    yield from _gpu_lines(report["gpu"])
     yield f"\nLocked memory  {'unlimited' if limit is None else f'{limit >> 10} KiB'}"
     yield f"Yama           {'not in this kernel' if scope is None else f'ptrace_scope {scope}'}"
     yield f"Addresses      {', '.join(report['addresses']) or 'none'}"

@@ -46,6 +46,15 @@ def _gids(port: Path) -> list[dict[str, Any]]:
     return gids
 
 
+def peer_memory(proc: Path = Path("/proc")) -> dict[str, bool]:
+    """What lets a NIC reach a GPU without dma-buf."""
+    modules = {line.partition(" ")[0] for line in _text(proc / "modules").splitlines()}
+    return {
+        "nvidia_peermem": bool(modules & {"nvidia_peermem", "nv_peer_mem"}),
+        "peer_mapping_override": "PeerMappingOverride=1" in _text(proc / "driver/nvidia/params"),
+    }
+
+
 def locked_memory() -> int | None:
     """How many bytes this process may lock, or None for any number."""
     cap_ipc_lock, status = 14, _text(Path("/proc/self/status"))

@@ -1,7 +1,4 @@
-"""Finds each route by moving bytes between two new processes, which take their settings from the environment.
-
-`python -m monarch_rdma._doctor.probe` is the owner. With the word `holder` it reads a handle from its input.
-"""
+"""Finds each route by moving bytes between two new processes, which take their settings from the environment."""
 
 from __future__ import annotations
 
@@ -21,7 +18,7 @@ from .._errors import checked_text
 
 _DATA = bytes(range(251)) * 64
 _PATIENCE = 45
-_COMMAND = [sys.executable, "-m", "monarch_rdma._doctor.probe"]
+_COMMAND = [sys.executable, "-c", f"import {__name__} as probe; probe.main()"]
 
 
 @contextmanager
@@ -66,7 +63,8 @@ def _hold() -> dict[str, Any]:
     return {"route": buffer.transport, "why": line.partition(buffer.owner)[2].lstrip(": (").removesuffix(")")}
 
 
-def _main() -> None:
+def main() -> None:
+    """Is the owner. With the argument `holder`, it reads a handle from its input instead."""
     holding = sys.argv[1:] == ["holder"]
     warnings.simplefilter("ignore")
     try:
@@ -75,7 +73,3 @@ def _main() -> None:
         report = {"route": None, "why": str(error)} if holding else {"error": str(error)}
     print(json.dumps(report), flush=True)
     sys.stdin.read()
-
-
-if __name__ == "__main__":
-    _main()

@@ -1,14 +1,18 @@
-// The part of libibverbs' ABI that this package uses, so that building needs no
+// The part of libibverbs' and libefa's ABI that this package uses, so that building needs no
 // rdma-core. abi_test.go compares every line with the real header, and relies on
 // this file's shape: one member or constant to a line.
 //
 // Members named _skip stand for ones that are not used. A structure that the
-// library allocates may stop early, and says so.
+// library allocates, or is told the size of, may stop early, and says so.
 #pragma once
+#include <pthread.h>
 #include <stddef.h>
 #include <stdint.h>
 
 enum {
+  EFADV_DEVICE_ATTR_CAPS_RDMA_READ = 1 << 0,
+  EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE = 1 << 3,
+  EFADV_QP_DRIVER_TYPE_SRD = 0,
   IBV_ACCESS_LOCAL_WRITE = 1,
   IBV_ACCESS_REMOTE_WRITE = 2,
   IBV_ACCESS_REMOTE_READ = 4,
@@ -21,10 +25,16 @@ enum {
   IBV_QPS_RTS = 3,
   IBV_QPS_ERR = 6,
   IBV_QPT_RC = 2,
+  IBV_QPT_DRIVER = 0xff,
+  IBV_QP_EX_WITH_RDMA_WRITE = 1 << 0,
+  IBV_QP_EX_WITH_RDMA_READ = 1 << 4,
+  IBV_QP_INIT_ATTR_PD = 1 << 0,
+  IBV_QP_INIT_ATTR_SEND_OPS_FLAGS = 1 << 6,
   IBV_QP_STATE = 1 << 0,
   IBV_QP_ACCESS_FLAGS = 1 << 3,
   IBV_QP_PKEY_INDEX = 1 << 4,
   IBV_QP_PORT = 1 << 5,
+  IBV_QP_QKEY = 1 << 6,
   IBV_QP_AV = 1 << 7,
   IBV_QP_PATH_MTU = 1 << 8,
   IBV_QP_TIMEOUT = 1 << 9,
@@ -38,6 +48,7 @@ enum {
   IBV_QP_DEST_QPN = 1 << 20,
   IBV_SEND_SIGNALED = 2,
   IBV_TRANSPORT_IB = 0,
+  IBV_TRANSPORT_UNSPECIFIED = 4,
   IBV_WR_RDMA_WRITE = 0,
   IBV_WR_RDMA_READ = 4,
 };
@@ -46,12 +57,14 @@ enum ibv_wc_status {
   IBV_WC_SUCCESS = 0,
   IBV_WC_WR_FLUSH_ERR = 5,
   IBV_WC_RETRY_EXC_ERR = 12,
+  IBV_WC_RESP_TIMEOUT_ERR = 20,
 };
 
 enum ibv_fork_status {
   IBV_FORK_DISABLED = 0,
 };
 
+struct ibv_ah;
 struct ibv_pd;
 struct ibv_cq;
 struct ibv_qp;
@@ -103,7 +116,7 @@ struct ibv_device_attr {
   uint8_t phys_port_cnt;
 };
 
-struct ibv_port_attr {
+struct ibv_port_attr { // stops early, past the first version's end, which is all that the exported call fills
   int state;
   int max_mtu;
   int active_mtu;
@@ -141,11 +154,32 @@ struct ibv_cq { // stops early
   struct ibv_context *context;
 };
 
-struct ibv_qp { // stops early
+struct ibv_qp {
   struct ibv_context *context;
-  void *_skip[5];
+  void *_skip1[5];
   uint32_t handle;
   uint32_t qp_num;
+  int _skip2[2];
+  pthread_mutex_t _skip3;
+  pthread_cond_t _skip4;
+  uint32_t _skip5;
+};
+
+struct ibv_qp_ex { // stops early
+  struct ibv_qp qp_base;
+  uint64_t comp_mask;
+  uint64_t wr_id;
+  unsigned wr_flags;
+  void *_skip1[4];
+  void (*wr_rdma_read)(struct ibv_qp_ex *, uint32_t, uint64_t);
+  void (*wr_rdma_write)(struct ibv_qp_ex *, uint32_t, uint64_t);
+  void *_skip2[5];
+  void (*wr_set_ud_addr)(struct ibv_qp_ex *, struct ibv_ah *, uint32_t, uint32_t);
+  void *_skip3[3];
+  void (*wr_set_sge)(struct ibv_qp_ex *, uint32_t, uint64_t, uint32_t);
+  void *_skip4;
+  void (*wr_start)(struct ibv_qp_ex *);
+  int (*wr_complete)(struct ibv_qp_ex *);
 };
 
 struct ibv_qp_cap {
@@ -164,6 +198,34 @@ struct ibv_qp_init_attr {
   struct ibv_qp_cap cap;
   int qp_type;
   int sq_sig_all;
+};
+
+struct ibv_qp_init_attr_ex {
+  void *qp_context;
+  struct ibv_cq *send_cq;
+  struct ibv_cq *recv_cq;
+  void *srq;
+  struct ibv_qp_cap cap;
+  int qp_type;
+  int sq_sig_all;
+  uint32_t comp_mask;
+  struct ibv_pd *pd;
+  uint64_t _skip[7];
+  uint64_t send_ops_flags;
+};
+
+struct efadv_qp_init_attr { // stops early
+  uint64_t comp_mask;
+  uint32_t driver_qp_type;
+  uint32_t _skip;
+};
+
+struct efadv_device_attr { // stops early
+  uint64_t comp_mask;
+  uint32_t max_sq_wr;
+  uint32_t _skip[3];
+  uint32_t device_caps;
+  uint32_t max_rdma_size;
 };
 
 struct ibv_global_route {
@@ -185,7 +247,8 @@ struct ibv_qp_attr {
   int qp_state;
   int cur_qp_state;
   int path_mtu;
-  int _skip1[2];
+  int _skip1;
+  uint32_t qkey;
   uint32_t rq_psn;
   uint32_t sq_psn;
   uint32_t dest_qp_num;

@@ -22,6 +22,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"monarch_rdma/internal/fd"
+	"monarch_rdma/internal/wire"
 )
 
 var load = sync.OnceValue(func() error {
@@ -64,10 +65,11 @@ type Device struct {
 	context *C.struct_ibv_context
 	pd      *C.struct_ibv_pd
 	attr    C.struct_ibv_device_attr
+	efa     *C.struct_efadv_device_attr // nil for any other device
 	users   atomic.Int64
 }
 
-// OpenAll opens every InfiniBand and RoCE device. The error describes those
+// OpenAll opens every InfiniBand, RoCE and EFA device. The error describes those
 // that would not open, or why there are none.
 func OpenAll() (devices []*Device, err error) {
 	var list **C.struct_ibv_device
@@ -96,8 +98,8 @@ func OpenAll() (devices []*Device, err error) {
 }
 
 func (d *Device) open(listed *C.struct_ibv_device) (err error) {
-	if listed.transport_type != C.IBV_TRANSPORT_IB {
-		return errors.New("it is neither InfiniBand nor RoCE")
+	if listed.transport_type != C.IBV_TRANSPORT_IB && listed.transport_type != C.IBV_TRANSPORT_UNSPECIFIED {
+		return errOtherKind
 	}
 	fd.Adopt(func() []int {
 		context, errno := C.call_ibv_open_device(listed)
@@ -118,6 +120,9 @@ func (d *Device) open(listed *C.struct_ibv_device) (err error) {
 	} else {
 		err = failure("ibv_query_device", C.call_ibv_query_device(d.context, &attr))
 	}
+	if err == nil && listed.transport_type != C.IBV_TRANSPORT_IB {
+		err = d.openEFA()
+	}
 	if err != nil {
 		d.Close()
 	}
@@ -127,7 +132,10 @@ func (d *Device) open(listed *C.struct_ibv_device) (err error) {
 
 func (d *Device) descriptors() []int { return []int{int(d.context.cmd_fd), int(d.context.async_fd)} }
 
-var errClosed = errors.New("the device is closed")
+var (
+	errOtherKind = errors.New("it is not InfiniBand, RoCE or EFA")
+	errClosed    = errors.New("the device is closed")
+)
 
 // retain keeps the device open until a matching Close.
 func (d *Device) retain() error {
@@ -166,7 +174,7 @@ func (d *Device) readDepth() uint8 {
 // Port is the state of one of a device's ports.
 type Port struct {
 	Number     uint8
-	Ethernet   bool
+	Link       wire.Link
 	MTU        uint8 // as the verbs count it: 1 is 256 bytes, and 5 is 4096
 	MaxMessage uint32
 	LID        uint16
@@ -189,9 +197,11 @@ func (d *Device) Port(number, gidIndex int) (Port, error) {
 	if attr.state != C.IBV_PORT_ACTIVE {
 		return Port{}, errors.New("its port is down")
 	}
-	p := Port{
-		Number: uint8(number), Ethernet: attr.link_layer == C.IBV_LINK_LAYER_ETHERNET,
-		MTU: uint8(attr.active_mtu), MaxMessage: uint32(attr.max_msg_sz), LID: uint16(attr.lid),
+	p := Port{Number: uint8(number), MTU: uint8(attr.active_mtu), MaxMessage: uint32(attr.max_msg_sz), LID: uint16(attr.lid)}
+	if d.efa != nil {
+		p.Link, p.MaxMessage = wire.EFA, uint32(d.efa.max_rdma_size)
+	} else if attr.link_layer == C.IBV_LINK_LAYER_ETHERNET {
+		p.Link = wire.RoCE
 	}
 	best := 0
 	for index := 0; index < min(int(attr.gid_tbl_len), 256) && best < bestGID; index++ {
@@ -201,7 +211,7 @@ func (d *Device) Port(number, gidIndex int) (Port, error) {
 			continue
 		}
 		gid := netip.AddrFrom16(*(*[16]byte)(unsafe.Pointer(&entry.gid)))
-		if merit := gidMerit(gid, p.Ethernet, entry.gid_type == C.IBV_GID_TYPE_ROCE_V2); merit > best {
+		if merit := gidMerit(gid, p.Link == wire.RoCE, entry.gid_type == C.IBV_GID_TYPE_ROCE_V2); merit > best {
 			best, p.GID, p.GIDIndex = merit, gid, uint8(index)
 		}
 	}

@@ -11,6 +11,10 @@
   X("1.1", struct ibv_pd *, ibv_alloc_pd, (struct ibv_context *context), (context)) \
   X("1.1", int, ibv_dealloc_pd, (struct ibv_pd *pd), (pd)) \
   X("1.8", struct ibv_mr *, ibv_reg_mr_iova2, (struct ibv_pd *pd, void *address, size_t size, uint64_t iova, unsigned access), (pd, address, size, iova, access)) \
+  X("1.12", struct ibv_mr *, ibv_reg_dmabuf_mr, (struct ibv_pd *pd, uint64_t offset, size_t size, uint64_t iova, int file, int access), (pd, offset, size, iova, file, access)) \
+  X("1.1", struct ibv_ah *, ibv_create_ah, (struct ibv_pd *pd, struct ibv_ah_attr *attr), (pd, attr)) \
+  X("1.1", int, ibv_destroy_ah, (struct ibv_ah *ah), (ah)) \
+  X("1.6", struct ibv_qp_ex *, ibv_qp_to_qp_ex, (struct ibv_qp *qp), (qp)) \
   X("1.1", int, ibv_dereg_mr, (struct ibv_mr *mr), (mr)) \
   X("1.0", struct ibv_comp_channel *, ibv_create_comp_channel, (struct ibv_context *context), (context)) \
   X("1.0", int, ibv_destroy_comp_channel, (struct ibv_comp_channel *channel), (channel)) \
@@ -24,3 +28,8 @@
   X("1.1", const char *, ibv_wc_status_str, (enum ibv_wc_status status), (status)) \
   X("1.1", int, ibv_fork_init, (void), ()) \
   X("1.13", enum ibv_fork_status, ibv_is_fork_initialized, (void), ())
+
+// And from libefa.
+#define EFA_FUNCTIONS(X) \
+  X("1.1", int, efadv_query_device, (struct ibv_context *context, struct efadv_device_attr *attr, uint32_t size), (context, attr, size)) \
+  X("1.1", struct ibv_qp *, efadv_create_qp_ex, (struct ibv_context *context, struct ibv_qp_init_attr_ex *attr, struct efadv_qp_init_attr *efa, uint32_t size), (context, attr, efa, size))

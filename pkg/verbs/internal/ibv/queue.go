@@ -19,8 +19,8 @@ import (
 	"monarch_rdma/internal/wire"
 )
 
-// QueuePair is a reliable-connected queue pair with a completion queue of its
-// own. One goroutine may post while another waits.
+// QueuePair is a reliable-connected queue pair, or on EFA one that is made to look
+// so, with a completion queue of its own. One goroutine may post while another waits.
 type QueuePair struct {
 	// Depth is how many requests may be outstanding.
 	Depth int
@@ -34,10 +34,14 @@ type QueuePair struct {
 	qp          *C.struct_ibv_qp
 	slots       *C.struct_slot
 	completions *[64]C.struct_ibv_wc
+	datagrams   *datagrams // nil unless on EFA
 }
 
 // NewInitiator returns a queue pair that posts, and grants its peer nothing.
 func (d *Device) NewInitiator(port Port, depth int) (*QueuePair, error) {
+	if d.efa != nil {
+		depth = min(depth, int(d.efa.max_sq_wr))
+	}
 	return d.newQueuePair(port, min(depth, int(d.attr.max_qp_wr), int(d.attr.max_cqe)), true)
 }
 
@@ -49,14 +53,15 @@ func (d *Device) newQueuePair(port Port, depth int, posts bool) (*QueuePair, err
 		return nil, err
 	}
 	q := &QueuePair{Depth: depth, device: d, port: port}
+	q.Endpoint = wire.Endpoint{
+		Sequence: rand.Uint32N(1 << 24), LID: port.LID, GID: port.GID.As16(),
+		MTU: port.MTU, ReadDepth: d.readDepth(), MaxMessage: port.MaxMessage, ReadsOnly: d.ReadsOnly(),
+	}
 	if err := q.create(posts); err != nil {
 		_ = q.Close()
 		return nil, err
 	}
-	q.Endpoint = wire.Endpoint{
-		Number: uint32(q.qp.qp_num), Sequence: rand.Uint32N(1 << 24), LID: port.LID, GID: port.GID.As16(),
-		MTU: port.MTU, ReadDepth: d.readDepth(), MaxMessage: port.MaxMessage,
-	}
+	q.Endpoint.Number = uint32(q.qp.qp_num)
 	return q, nil
 }
 
@@ -74,13 +79,18 @@ func (q *QueuePair) create(posts bool) error {
 	}
 	// After an error every request completes, signalled or not.
 	cq, errno := C.call_ibv_create_cq(context, C.int(q.Depth), nil, q.channel, rand.N(max(context.num_comp_vectors, 1)))
+	if cq == nil && q.channel != nil && errors.Is(errno, unix.EOPNOTSUPP) { // older EFA has no interrupts
+		q.closeChannel()
+		cq, errno = C.call_ibv_create_cq(context, C.int(q.Depth), nil, nil, 0)
+	}
 	if q.cq = cq; cq == nil {
 		return lacking("ibv_create_cq", errno)
 	}
-	qp, errno := C.call_ibv_create_qp(q.device.pd, &C.struct_ibv_qp_init_attr{
-		send_cq: cq, recv_cq: cq, qp_type: C.IBV_QPT_RC,
-		cap: C.struct_ibv_qp_cap{max_send_wr: C.uint32_t(q.Depth), max_recv_wr: 1, max_send_sge: 1, max_recv_sge: 1},
-	})
+	room := C.struct_ibv_qp_cap{max_send_wr: C.uint32_t(q.Depth), max_recv_wr: 1, max_send_sge: 1, max_recv_sge: 1}
+	if q.device.efa != nil {
+		return q.createDatagrams(room)
+	}
+	qp, errno := C.call_ibv_create_qp(q.device.pd, &C.struct_ibv_qp_init_attr{send_cq: cq, recv_cq: cq, qp_type: C.IBV_QPT_RC, cap: room})
 	if q.qp = qp; qp == nil {
 		return lacking("ibv_create_qp", errno)
 	}
@@ -95,6 +105,13 @@ func (q *QueuePair) createChannel() (int, error) {
 	}
 	_ = unix.SetNonblock(int(channel.fd), true)
 	return int(channel.fd), nil
+}
+
+func (q *QueuePair) closeChannel() {
+	if q.channel != nil {
+		fd.CloseWith(func() { C.call_ibv_destroy_comp_channel(q.channel) }, int(q.channel.fd))
+		q.channel = nil
+	}
 }
 
 func (q *QueuePair) modify(attr *C.struct_ibv_qp_attr, mask C.int) error {
@@ -117,11 +134,14 @@ func (q *QueuePair) Connect(peer wire.Endpoint) error {
 		ah_attr: C.struct_ibv_ah_attr{dlid: C.uint16_t(peer.LID), port_num: C.uint8_t(q.port.Number)},
 	}
 	// Within one InfiniBand subnet a LID is enough.
-	if q.port.Ethernet || peer.LID == 0 || [8]byte(peer.GID[:]) != [8]byte(q.Endpoint.GID[:]) {
+	if q.port.Link != wire.InfiniBand || peer.LID == 0 || [8]byte(peer.GID[:]) != [8]byte(q.Endpoint.GID[:]) {
 		attr.ah_attr.is_global = 1
 		route := &attr.ah_attr.grh
 		*(*[16]byte)(unsafe.Pointer(&route.dgid)) = peer.GID
 		route.sgid_index, route.hop_limit = C.uint8_t(q.port.GIDIndex), 255
+	}
+	if q.datagrams != nil {
+		return q.connectDatagrams(&attr.ah_attr, peer)
 	}
 	err := q.modify(&attr, C.IBV_QP_AV|C.IBV_QP_PATH_MTU|C.IBV_QP_DEST_QPN|C.IBV_QP_RQ_PSN|C.IBV_QP_MAX_DEST_RD_ATOMIC|C.IBV_QP_MIN_RNR_TIMER)
 	if err != nil {
@@ -139,7 +159,8 @@ type Request struct {
 	Size                uint32
 	LocalKey, RemoteKey uint32
 	Write               bool
-	_                   [3]byte
+	Fence               bool // it may not pass the requests before it, which only on EFA a read could
+	_                   [2]byte
 }
 
 var _ = [1]int{}[unsafe.Sizeof(Request{})-C.sizeof_struct_request]
@@ -147,6 +168,9 @@ var _ = [1]int{}[unsafe.Sizeof(Request{})-C.sizeof_struct_request]
 // Post posts a chain of up to Depth in one call, with ids from first on. Only the last
 // completes visibly, unless one fails.
 func (q *QueuePair) Post(requests []Request, first uint64) error {
+	if q.datagrams != nil {
+		return q.datagrams.post(requests, first)
+	}
 	return failure("ibv_post_send",
 		C.post_chain(q.qp, q.slots, (*C.struct_request)(unsafe.Pointer(&requests[0])), C.int(len(requests)), C.uint64_t(first)))
 }
@@ -169,6 +193,7 @@ func (q *QueuePair) Await(done []Completion, spin, limit time.Duration) ([]Compl
 	if count < 0 {
 		return done, errors.New("the completion queue has failed")
 	}
+	before := len(done)
 	for i := range count {
 		wc := &q.completions[i]
 		c := Completion{ID: uint64(wc.wr_id)}
@@ -176,12 +201,15 @@ func (q *QueuePair) Await(done []Completion, spin, limit time.Duration) ([]Compl
 		case C.IBV_WC_SUCCESS:
 		case C.IBV_WC_WR_FLUSH_ERR:
 			c.Err = ErrFlushed
-		case C.IBV_WC_RETRY_EXC_ERR:
+		case C.IBV_WC_RETRY_EXC_ERR, C.IBV_WC_RESP_TIMEOUT_ERR:
 			c.Err = ErrNoAnswer
 		default:
 			c.Err = fmt.Errorf("%s (vendor code %#x)", C.GoString(C.call_ibv_wc_status_str(wc.status)), wc.vendor_err)
 		}
 		done = append(done, c)
+	}
+	if q.datagrams != nil {
+		return q.datagrams.inOrder(done, before), nil
 	}
 	return done, nil
 }
@@ -200,9 +228,10 @@ func (q *QueuePair) Close() error {
 	if q.cq != nil {
 		C.call_ibv_destroy_cq(q.cq)
 	}
-	if q.channel != nil {
-		fd.CloseWith(func() { C.call_ibv_destroy_comp_channel(q.channel) }, int(q.channel.fd))
+	if q.datagrams != nil && q.datagrams.address != nil {
+		C.call_ibv_destroy_ah(q.datagrams.address)
 	}
+	q.closeChannel()
 	C.free(unsafe.Pointer(q.slots))
 	q.device.Close()
 	return nil

@@ -36,13 +36,31 @@ var Registrations atomic.Int64
 // Register pins memory, which requests then address from iova on. The two have
 // to agree within a page.
 func (d *Device) Register(address uintptr, size, iova uint64, access Access) (*Region, error) {
+	return d.register("ibv_reg_mr", access, func(access Access) (*C.struct_ibv_mr, error) {
+		mr, errno := C.register_memory(d.pd, C.uintptr_t(address), C.size_t(size), C.uint64_t(iova), C.uint(access))
+		return mr, errno
+	})
+}
+
+// RegisterDMABuf is Register for memory at an offset in a dma-buf, which may then be closed.
+func (d *Device) RegisterDMABuf(file int, offset, size, iova uint64, access Access) (*Region, error) {
+	return d.register("ibv_reg_dmabuf_mr", access, func(access Access) (*C.struct_ibv_mr, error) {
+		mr, errno := C.call_ibv_reg_dmabuf_mr(d.pd, C.uint64_t(offset), C.size_t(size), C.uint64_t(iova), C.int(file), C.int(access))
+		return mr, errno
+	})
+}
+
+func (d *Device) register(call string, access Access, f func(Access) (*C.struct_ibv_mr, error)) (*Region, error) {
 	if err := d.retain(); err != nil {
 		return nil, err
 	}
-	mr, errno := C.register_memory(d.pd, C.uintptr_t(address), C.size_t(size), C.uint64_t(iova), C.uint(access))
+	if d.ReadsOnly() {
+		access &^= C.IBV_ACCESS_REMOTE_WRITE
+	}
+	mr, errno := f(access)
 	if mr == nil {
 		d.Close()
-		return nil, lacking("ibv_reg_mr", errno)
+		return nil, lacking(call, errno)
 	}
 	Registrations.Add(1)
 	return &Region{uint32(mr.lkey), uint32(mr.rkey), d, mr}, nil

@@ -9,6 +9,7 @@
   static result(*loaded_##name) parameters;                  \
   result call_##name parameters { return loaded_##name arguments; }
 IBV_FUNCTIONS(DEFINE)
+EFA_FUNCTIONS(DEFINE)
 
 const char *load_library(void) {
   void *library = dlopen("libibverbs.so.1", RTLD_NOW | RTLD_LOCAL);
@@ -18,6 +19,29 @@ const char *load_library(void) {
     return "libibverbs has no " #name " (rdma-core 35 or later is needed)";
   IBV_FUNCTIONS(LOAD)
   return NULL;
+}
+
+const char *load_efa(void) {
+  void *library = dlopen("libefa.so.1", RTLD_NOW | RTLD_LOCAL);
+  if (!library) return "libefa.so.1 cannot be loaded";
+#define LOAD_EFA(version, result, name, parameters, arguments) \
+  if (!(loaded_##name = dlvsym(library, #name, "EFA_" version))) return "libefa has no " #name;
+  EFA_FUNCTIONS(LOAD_EFA)
+  return NULL;
+}
+
+int post_datagrams(struct ibv_qp *base, struct ibv_ah *peer, uint32_t number, uint32_t key, const struct request *requests, int count,
+                   uint64_t first_id) {
+  struct ibv_qp_ex *qp = loaded_ibv_qp_to_qp_ex(base);
+  qp->wr_start(qp);
+  for (const struct request *r = requests; r < requests + count; r++) {
+    qp->wr_id = first_id++;
+    qp->wr_flags = IBV_SEND_SIGNALED;
+    (r->write ? qp->wr_rdma_write : qp->wr_rdma_read)(qp, r->rkey, r->remote);
+    qp->wr_set_sge(qp, r->lkey, r->local, r->size);
+    qp->wr_set_ud_addr(qp, peer, number, key);
+  }
+  return qp->wr_complete(qp);
 }
 
 int post_chain(struct ibv_qp *qp, struct slot *slots, const struct request *requests, int count, uint64_t first_id) {
@@ -53,6 +77,10 @@ int await_completions(struct ibv_cq *cq, struct ibv_comp_channel *channel, struc
     int64_t waited = now_ns() - start;
     if (count || waited >= limit_ns) return count;
     if (waited < spin_ns) continue;
+    if (!channel) {
+      nanosleep(&(struct timespec){0, 20000}, NULL);
+      continue;
+    }
 
     // What completed before the request for an event raises none.
     if (ops->req_notify_cq(cq, 0)) return -1;

@@ -7,13 +7,16 @@ struct _compat_ibv_port_attr;
 // Each function of the library, as call_NAME.
 #define DECLARE(version, result, name, parameters, arguments) result call_##name parameters;
 IBV_FUNCTIONS(DECLARE)
+EFA_FUNCTIONS(DECLARE)
 
-// Returns NULL, or why the library cannot be used.
+// Each returns NULL, or why its library cannot be used.
 const char *load_library(void);
+const char *load_efa(void);
 
 struct request {
   uint64_t local, remote;
-  uint32_t size, lkey, rkey, write;
+  uint32_t size, lkey, rkey;
+  uint8_t write, fence;
 };
 
 struct slot {
@@ -24,7 +27,11 @@ struct slot {
 // Posts a chain, numbered from first_id, of which only the last is signalled.
 int post_chain(struct ibv_qp *qp, struct slot *slots, const struct request *requests, int count, uint64_t first_id);
 
-// Polls for spin_ns, then sleeps on the channel, for limit_ns in all. Returns how
+// The same for EFA, where each is signalled and names its peer.
+int post_datagrams(struct ibv_qp *qp, struct ibv_ah *peer, uint32_t number, uint32_t key, const struct request *requests, int count,
+                   uint64_t first_id);
+
+// Polls for spin_ns, then sleeps on the channel if there is one, for limit_ns in all. Returns how
 // many completions there are, or a negative number if the queue has failed.
 int await_completions(struct ibv_cq *cq, struct ibv_comp_channel *channel, struct ibv_wc *out, int room,
                       int64_t spin_ns, int64_t limit_ns);

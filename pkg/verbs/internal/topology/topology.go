@@ -73,6 +73,11 @@ func (s Sysfs) GPU(index int, visible string) (Place, error) {
 	return placeOf(gpus[physical]), nil
 }
 
+// PCI returns the place of the device at that address.
+func (s Sysfs) PCI(address string) Place {
+	return placeOf(filepath.Join(string(s), "bus/pci/devices", address))
+}
+
 // distance orders what traffic between two places has to cross: PCI switches
 // only, by their number; a host bridge; a NUMA node; or the link between nodes.
 func distance(a, b Place) int {

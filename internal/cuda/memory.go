@@ -1,0 +1,114 @@
+package cuda
+
+// #include "shim.h"
+import "C"
+
+import (
+	"cmp"
+	"errors"
+	"os"
+	"unsafe"
+
+	"monarch_rdma/internal/fd"
+)
+
+func addressOf(b []byte) C.CUdeviceptr {
+	return C.CUdeviceptr(uintptr(unsafe.Pointer(unsafe.SliceData(b))))
+}
+
+// Memory returns the bytes at an address on a GPU.
+func Memory(address, size uint64) []byte {
+	return unsafe.Slice((*byte)(unsafe.Add(nil, address)), size)
+}
+
+// Allocate returns memory on the GPU.
+func (d *Device) Allocate(size int) ([]byte, error) {
+	var address C.CUdeviceptr
+	if err := d.do(func() error { return failure("cuMemAlloc", C.call_cuMemAlloc_v2(&address, C.size_t(size))) }); err != nil {
+		return nil, err
+	}
+	return Memory(uint64(address), uint64(size)), nil
+}
+
+// Free undoes Allocate.
+func (d *Device) Free(memory []byte) error {
+	return d.do(func() error { return failure("cuMemFree", C.call_cuMemFree_v2(addressOf(memory))) })
+}
+
+// Pin lets every GPU copy to and from host memory at full speed. The caller keeps
+// that alive until it has unpinned it.
+func (d *Device) Pin(host []byte) (unpin func(), err error) {
+	start := unsafe.Pointer(&host[0])
+	err = d.do(func() error {
+		return failure("cuMemHostRegister", C.call_cuMemHostRegister_v2(start, C.size_t(len(host)), C.CU_MEMHOSTREGISTER_PORTABLE))
+	})
+	if err != nil {
+		return nil, err
+	}
+	return func() {
+		_ = d.do(func() error { return failure("cuMemHostUnregister", C.call_cuMemHostUnregister(start)) })
+	}, nil
+}
+
+// Segment is memory as the driver has handed it out: one of torch's segments, or
+// one of the pieces that an expandable segment is mapped in. New memory at an old
+// address is never an equal Segment.
+type Segment struct {
+	Base, Size uint64
+
+	buffer, block uint64 // ids that the driver does not use twice
+	mapped        bool   // by cuMemMap, and not from cuMemAlloc
+}
+
+// Contains reports whether an address lies within the segment.
+func (s Segment) Contains(address uint64) bool { return address-s.Base < s.Size }
+
+// SegmentAt returns the segment that an address lies in now.
+func (d *Device) SegmentAt(address uint64) (s Segment, err error) {
+	err = d.do(func() (err error) {
+		ask := func(which C.CUpointer_attribute) (value uint64) { // narrower answers fill its low bytes
+			result := C.call_cuPointerGetAttribute(unsafe.Pointer(&value), which, C.CUdeviceptr(address))
+			err = cmp.Or(err, failure("cuPointerGetAttribute", result))
+			return value
+		}
+		s.buffer = ask(C.CU_POINTER_ATTRIBUTE_BUFFER_ID)
+		if s.mapped = ask(C.CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE) == 0; s.mapped {
+			s.Base, s.Size = ask(C.CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR), ask(C.CU_POINTER_ATTRIBUTE_MAPPING_SIZE)
+			s.block = ask(C.CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID)
+			return err
+		}
+		var base C.CUdeviceptr
+		var size C.size_t
+		err = cmp.Or(err, failure("cuMemGetAddressRange", C.call_cuMemGetAddressRange_v2(&base, &size, C.CUdeviceptr(address))))
+		s.Base, s.Size = uint64(base), uint64(size)
+		return err
+	})
+	if err == nil && !s.Contains(address) {
+		err = errors.New("the driver knows of no memory there")
+	}
+	return s, err
+}
+
+// openFile runs a call that makes a descriptor, which is to be closed with [fd.Close].
+func (d *Device) openFile(call string, f func(file unsafe.Pointer) C.CUresult) (int, error) {
+	var file C.int
+	// The driver may block, and may have handlers of its own for a fork; so not within fd.Open.
+	if err := d.do(func() error { return failure(call, f(unsafe.Pointer(&file))) }); err != nil {
+		return -1, err
+	}
+	return fd.Open(func() (int, error) { return int(file), nil })
+}
+
+// DMABuf returns a descriptor by which a NIC can reach some memory, and where in it that starts.
+func (d *Device) DMABuf(address uintptr, size uint64) (file int, offset uint64, err error) {
+	if attribute(d.device, C.CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) == 0 {
+		return -1, 0, errors.New("the GPU's driver does not offer it")
+	}
+	page := uint64(os.Getpagesize())
+	offset = uint64(address) % page
+	file, err = d.openFile("cuMemGetHandleForAddressRange", func(file unsafe.Pointer) C.CUresult {
+		return C.call_cuMemGetHandleForAddressRange(file, C.CUdeviceptr(uint64(address)-offset), C.size_t((offset+size+page-1)/page*page),
+			C.CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0)
+	})
+	return file, offset, err
+}

@@ -1,0 +1,19 @@
+#pragma once
+#include "abi.h"
+#include "functions.h"
+
+// Each function of the driver, as call_NAME.
+#define DECLARE(name, parameters, arguments) CUresult call_##name parameters;
+CUDA_FUNCTIONS(DECLARE)
+
+// Returns NULL, or why the driver cannot be used.
+const char *load_driver(void);
+
+// The driver takes these two numbers as pointers, which Go may not make of them.
+static inline CUresult retain_handle(CUmemGenericAllocationHandle *handle, CUdeviceptr address) {
+  return call_cuMemRetainAllocationHandle(handle, (void *)address);
+}
+
+static inline CUresult import_handle(CUmemGenericAllocationHandle *handle, intptr_t file) {
+  return call_cuMemImportFromShareableHandle(handle, (void *)file, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+}

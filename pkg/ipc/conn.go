@@ -1,0 +1,155 @@
+package ipc
+
+import (
+	"context"
+	"os"
+	"sort"
+	"time"
+
+	"monarch_rdma/internal/cuda"
+	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/transport"
+	"monarch_rdma/internal/wire"
+)
+
+// A batch cannot be interrupted, so its size bounds the wait for a timeout or a drop.
+const (
+	batchSize   = 256 << 20
+	batchPieces = 1024
+)
+
+// conn copies between one of this process's GPUs and one of an owner's.
+type conn struct{ *loans }
+
+// NewDialer returns the holder's side, between two GPUs.
+func NewDialer(gpus transport.GPUs) transport.Dialer {
+	return func(ctx context.Context, peer *link.Peer) (transport.Conn, error) {
+		var c conn
+		_, err := peer.DialNear(ctx, wire.IPCService, func(stream *link.Stream) error {
+			pid, _, err := stream.Credentials()
+			if err != nil {
+				return err
+			}
+			c.loans = &loans{stream: stream, gpu: cuda.Opened(gpus.Local), own: pid == os.Getpid(), segments: map[uint64]*segment{}}
+			return c.prove(gpus.Remote)
+		})
+		if err != nil {
+			return nil, err
+		}
+		guard.Go(func() {
+			defer c.Close()
+			for c.receive() == nil {
+				continue
+			}
+		})
+		return c, nil
+	}
+}
+
+// prove copies the sample of the owner's GPU to this one.
+func (c conn) prove(remote wire.GPU) error {
+	sample := &loan{answered: make(chan struct{})}
+	c.byBuffer = map[wire.Range]*loan{{}: sample}
+	defer c.forget(wire.Range{}, nil)
+	if _, err := c.stream.Write([]byte{byte(remote)}); err != nil {
+		return err
+	}
+	if err := c.receive(); err != nil {
+		return err
+	}
+	if sample.err != nil {
+		return sample.err
+	}
+	contents, err := wire.ReadMessage(c.stream)
+	if err != nil {
+		return err
+	}
+	if !isClosed(sample.answered) || sample.size != cuda.PageSize {
+		return wire.ErrProtocol
+	}
+	if err := c.gpu.WithScratch(func(page []byte) error {
+		if err := c.gpu.Batch(func(q *cuda.Queue) { sample.queue(q, wire.Read, 0, page) }); err != nil {
+			return err
+		}
+		return c.gpu.Check(page, contents.Body)
+	}); err != nil {
+		return unavailable("%w", err)
+	}
+	return nil
+}
+
+func (c conn) Broken() bool                       { return c.stream.Down() }
+func (c conn) Help(*transport.Job, time.Duration) {}
+
+// Cancel has nothing to do: the batch under way ends within milliseconds.
+func (c conn) Cancel(*transport.Job) {}
+
+func (c conn) Start(job *transport.Job) {
+	ended := make(chan struct{})
+	if !job.OnEnd(func() { close(ended) }) {
+		return
+	}
+	guard.Go(func() {
+		all := c.borrow(job.Ops)
+		if all == nil {
+			job.Abort(transport.ErrAgain)
+		}
+		for _, k := range all {
+			select {
+			case <-k.answered:
+			case <-ended:
+				return
+			}
+		}
+		for pieces, more := []transport.Piece(nil), true; more; {
+			if pieces, more = job.Cut(pieces[:0], batchSize, batchPieces); len(pieces) > 0 {
+				if err := c.copy(job.Kind, pieces, all); err != nil {
+					transport.FailAll(pieces, err)
+				}
+				job.Settle(pieces)
+			}
+		}
+	})
+}
+
+// copy returns an error that is every piece's, or gives them their own.
+func (c conn) copy(kind wire.Kind, pieces []transport.Piece, all []*loan) (err error) {
+	defer guard.Catch(&err)
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	err = c.gpu.Batch(func(q *cuda.Queue) {
+		for i := range pieces {
+			switch p, k := &pieces[i], all[pieces[i].At]; {
+			case k.err != nil:
+				p.Err = k.err
+			case !p.Op.Remote.Within(k.size):
+				p.Err = wire.OutOfBounds.Err()
+			case kind == wire.Write && k.access&wire.Writable == 0:
+				p.Err = wire.ReadOnly.Err()
+			default:
+				k.queue(q, kind, p.Remote().Offset, p.Local())
+			}
+		}
+	})
+	if c.stream.HungUp() { // a mapping outlives its owner
+		c.stream.Shutdown()
+		return transport.ErrAgain
+	}
+	return err
+}
+
+// queue copies between local memory and the buffer from an offset on.
+func (k *loan) queue(q *cuda.Queue, kind wire.Kind, offset uint64, local []byte) {
+	at := k.address + offset
+	for i := sort.Search(len(k.segments), func(i int) bool { return k.segments[i].end() > at }); len(local) > 0; i++ {
+		remote := k.segments[i].memory[at-k.segments[i].base:]
+		if kind == wire.Read {
+			q.Copy(local, remote)
+		} else {
+			q.Copy(remote, local)
+		}
+		size := min(len(local), len(remote))
+		at, local = at+uint64(size), local[size:]
+	}
+}

@@ -1,0 +1,117 @@
+package verbs
+
+import (
+	"bytes"
+	"context"
+	"crypto/rand"
+	"fmt"
+
+	"monarch_rdma/internal/cuda"
+	"monarch_rdma/internal/fd"
+	"monarch_rdma/internal/transport"
+	"monarch_rdma/pkg/verbs/internal/ibv"
+)
+
+// A way registers memory with one NIC.
+type way func(address uintptr, size, iova uint64, access ibv.Access) (*ibv.Region, error)
+
+// reach returns how the NIC registers a GPU's memory, or the host's: by dma-buf, or
+// else as it would the host's, which works where nvidia_peermem is loaded.
+func (n *nic) reach(gpu *cuda.Device) (way, error) {
+	if gpu == nil {
+		return n.device.Register, nil
+	}
+	if proved, ok := n.ways.Load(gpu); ok {
+		return proved.(way), nil
+	}
+	dmaBuf := func(address uintptr, size, iova uint64, access ibv.Access) (*ibv.Region, error) {
+		file, offset, err := gpu.DMABuf(address, size)
+		if err != nil {
+			return nil, err
+		}
+		defer fd.Close(file)
+		return n.device.RegisterDMABuf(file, offset, size, iova, access)
+	}
+	var problems []any
+	for _, w := range []way{dmaBuf, n.device.Register} {
+		err := gpu.WithScratch(func(page []byte) error { return n.prove(w, gpu, page) })
+		if err == nil {
+			n.ways.Store(gpu, w)
+			return w, nil
+		}
+		problems = append(problems, err)
+	}
+	return nil, fmt.Errorf("no GPUDirect to %v, by dma-buf (%v) or by nvidia_peermem (%v)", gpu.Number(), problems[0], problems[1])
+}
+
+// pin registers memory, which may be on a GPU.
+func (n *nic) pin(gpu *cuda.Device, address uintptr, size, iova uint64, access ibv.Access) (*ibv.Region, error) {
+	register, err := n.reach(gpu)
+	if err != nil {
+		return nil, err
+	}
+	return register(address, size, iova, access)
+}
+
+// prove has the NIC carry random bytes to a page of a GPU and back, between two
+// queue pairs of its own. It only reads, since not every device can write.
+func (n *nic) prove(register way, gpu *cuda.Device, page []byte) error {
+	const size, access, iova = cuda.PageSize, ibv.LocalWrite | ibv.RemoteRead, 1 << 40
+	there, err := register(transport.AddressOf(page), size, iova, access)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = there.Close() }()
+	here, err := n.device.NewPage(2*size, access)
+	if err != nil {
+		return err
+	}
+	defer here.Close()
+	qp, stop, err := n.loopback()
+	if err != nil {
+		return err
+	}
+	defer stop()
+
+	sent, received := here.Bytes[:size], here.Bytes[size:]
+	_, _ = rand.Read(sent) // never fails
+	for _, read := range []ibv.Request{
+		{Local: iova, LocalKey: there.LocalKey, Remote: here.Address, RemoteKey: here.RemoteKey, Size: size},
+		{Local: here.Address + size, LocalKey: here.LocalKey, Remote: iova, RemoteKey: there.RemoteKey, Size: size},
+	} {
+		if err := carry(context.Background(), qp, read); err != nil {
+			return err
+		}
+	}
+	if !bytes.Equal(sent, received) {
+		return cuda.ErrChanged
+	}
+	return gpu.Check(page, sent)
+}
+
+// loopback returns a queue pair that is connected to the same NIC.
+func (n *nic) loopback() (qp *ibv.QueuePair, stop func(), err error) {
+	port, err := n.device.Port(n.Number, n.host.options().GIDIndex)
+	if err != nil {
+		return nil, nil, err
+	}
+	target, err := n.device.NewTarget(port)
+	if err != nil {
+		return nil, nil, err
+	}
+	if qp, err = n.device.NewInitiator(port, 4); err != nil {
+		destroy(target)
+		return nil, nil, err
+	}
+	stop = func() {
+		destroy(qp)
+		destroy(target)
+	}
+	if err = target.Connect(qp.Endpoint); err == nil {
+		err = qp.Connect(target.Endpoint)
+	}
+	if err != nil {
+		stop()
+	}
+	return qp, stop, err
+}

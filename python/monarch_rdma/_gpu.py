@@ -1,0 +1,48 @@
+"""What CUDA tensors need besides what others do: an open GPU, and the order of its streams."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from typing import Any
+
+from . import _runtime
+from ._errors import checked
+
+_warned = False
+
+
+def open_gpu(ordinal: int) -> None:
+    """Comes before any use of a tensor there, and is the only way that the driver gets loaded."""
+    global _warned
+    if ordinal in _runtime.gpus:
+        return
+    core = _runtime.core or _runtime.start()
+    checked(core, core.WaitOpenGPU(ordinal))
+    _runtime.gpus.add(ordinal)
+    _runtime.note_backend(core)
+    if not _warned and _runtime.has_nic and not uses_expandable_segments():
+        _warned = True
+        warnings.warn(
+            "torch's CUDA allocator is not using expandable segments. Transfers work, but each segment that it frees "
+            "and allocates anew is registered with the RDMA device again: "
+            "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True to have fewer",
+            stacklevel=1,
+        )
+
+
+def uses_expandable_segments() -> bool:
+    options = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
+    return "expandable_segments:True" in options.replace(" ", "").split(",")
+
+
+def ordinal_of(memory: Any) -> int:
+    """The GPU of a result of `locate`, or -1."""
+    if type(memory) is memoryview or (device := memory.device).type != "cuda":
+        return -1
+    return int(device.index)
+
+
+def current_stream(ordinal: int) -> Any:
+    return sys.modules["torch"].cuda.current_stream(ordinal)

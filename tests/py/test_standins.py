@@ -1,0 +1,122 @@
+"""What only the stand-ins can show: devices that lack something, or give the wrong bytes."""
+
+import json
+import signal
+import sys
+
+import pytest
+
+from monarch_rdma import RDMATimeoutError, RDMAUnavailableError
+from support import MIB, environment, pattern, run
+
+SET_UP = "import ctypes; from gpus import *; heard = Heard()"
+BOTH_WAYS = """local = on("cuda:0", buffer.size(), 2)
+buffer.read_into(local).get()
+assert contents(local) == pattern(buffer.size())
+buffer.write_from(on("cuda:0", buffer.size(), 3)).get()"""
+
+
+def flawed(spawn, cuda="", nics="", torch=True, **settings):
+    peer = spawn(wrapper=("env", f"STANDIN_CUDA={cuda}", f"STANDIN_NICS={nics}"), **settings)
+    peer(SET_UP if torch else "import logging; logging.disable()")
+    return peer
+
+
+def exchange(owner, holder, size=3 * MIB):
+    holder(BOTH_WAYS, buffer=owner("data = on('cuda:0', size); RDMABuffer(data)", size=size))
+    assert owner("contents(data) == pattern(size, 3)")
+
+
+def hears(holder, *words):
+    holder("eventually(lambda: heard.has('using', 'GPU 0 of'))")
+    assert holder("heard.has(*words)", words=words), holder("heard.lines")
+
+
+def test_cpu_faults_on_the_stand_ins_memory_and_its_copies_finish_late(spawn):
+    peer = flawed(spawn)
+    source = """data = on("cuda:0", 100)
+with torch.cuda.stream(torch.cuda.Stream()): fill_slowly(data, 2, 0)
+contents(data)"""
+    assert peer(source) == pattern(100)
+    peer.start("ctypes.string_at(data.data_ptr(), 1)")
+    assert peer.process.wait() == -signal.SIGSEGV
+
+
+@pytest.mark.parametrize(
+    ("owners", "holders", "nics", "words"),
+    [
+        ("no-ipc", "", "rc", ("using ibverbs", "cuIpcGetMemHandle")),
+        ("", "bad-ipc", "", ("using staging", "came back changed")),
+        ("no-ipc no-dma-buf", "bad-dma-buf", "rc", ("using ibverbs",)),
+        ("no-ipc bad-dma-buf no-peermem", "", "efa", ("using staging", "dma-buf (a test transfer came back changed)")),
+        ("no-ipc", "no-dma-buf no-peermem", "rc", ("using staging", "nvidia_peermem (ibv_reg_mr: bad address")),
+    ],
+)
+def test_path_that_fails_its_proof_gives_way_to_the_next_with_the_reason(spawn, owners, holders, nics, words):
+    owner, holder = flawed(spawn, owners, nics), flawed(spawn, holders, nics)
+    exchange(owner, holder)
+    hears(holder, *words)
+
+
+def test_gpu_that_copies_wrongly_is_refused(spawn):
+    with pytest.raises(RDMAUnavailableError, match=r"cannot use GPU 0.*came back changed"):
+        flawed(spawn, "bad-copy")("RDMABuffer(on('cuda:0', 8))")
+
+
+def counter(peer, library, name):
+    return peer("ctypes.c_long.in_dll(ctypes.CDLL(library), name).value", library=library, name=name)
+
+
+def test_drop_waits_for_the_holders_mappings_so_that_torch_may_free_the_segment(spawn):
+    owner, holder = flawed(spawn), flawed(spawn)
+    buffer = owner("data = on('cuda:0', 30 * MIB); buffer = RDMABuffer(data); buffer")
+    holder(BOTH_WAYS, buffer=buffer)
+    assert counter(holder, "libcuda.so.1", "standin_opened") == 1
+    holder.freeze()
+    with pytest.raises(RDMATimeoutError):
+        owner("buffer.drop(timeout=0.2).get()")
+    holder.resume()
+    owner("buffer.drop().get(); del data; torch.cuda.empty_cache()")  # which would abort
+    assert counter(holder, "libcuda.so.1", "standin_opened") == 0
+
+
+def test_nics_writes_are_flushed_and_a_freed_segment_is_let_go(spawn):
+    owner, holder = (flawed(spawn, "unordered", "rc", rdma_disable_memory_transport=True) for _ in range(2))
+    exchange(owner, holder, 30 * MIB)
+    assert counter(holder, "libcuda.so.1", "standin_flushes") > 0
+    closed = counter(holder, "libibverbs.so.1", "standin_windows_closed")
+    source = """del local; torch.cuda.empty_cache()
+eventually(lambda: ctypes.c_long.in_dll(ctypes.CDLL("libibverbs.so.1"), "standin_windows_closed").value >= closed + 2)"""
+    holder(source, closed=closed)
+
+
+@pytest.mark.parametrize(
+    ("owners", "holders", "backend", "reads", "writes"),
+    [
+        ("efa", "efa", "ibverbs", "ibverbs", "ibverbs"),
+        ("efa-reads", "efa", "ibverbs", "ibverbs", "tcp"),
+        ("efa", "efa-reads", "ibverbs", "ibverbs", "tcp"),
+        ("efa", "efa-sends", "tcp", "tcp", "tcp"),
+        ("efa", "rc", "ibverbs", "tcp", "tcp"),
+    ],
+)
+def test_efa_does_what_it_can_and_tcp_the_rest(spawn, owners, holders, backend, reads, writes):
+    owner, holder = (flawed(spawn, "", nics, False, rdma_disable_memory_transport=True) for nics in (owners, holders))
+    source = """assert read(buffer) == pattern(5 * MIB)
+buffer.write_from(pattern(3 * MIB, 2)).get()
+get_rdma_backend(), stats()["bytes"]"""
+    expected = {route: (route == reads) * 5 * MIB + (route == writes) * 3 * MIB for route in ("memory", "ibverbs", "tcp")}
+    assert holder(source, buffer=owner.expose(5 * MIB)) == (backend, expected)
+    assert owner.holds(pattern(3 * MIB, 2) + pattern(5 * MIB)[3 * MIB :])
+
+
+def test_doctor_lists_the_gpus_and_efa():
+    variables = environment() | {"STANDIN_NICS": "efa-reads", "STANDIN_CUDA": "no-dma-buf"}
+    shown = run(sys.executable, "-m", "monarch_rdma", "doctor", env=variables).stdout
+    for expected in ("1: Stand-in at 00ff:01:00.0, dma-buf no", "EFA without RDMA WRITE", "PeerMappingOverride no"):
+        assert expected in shown
+
+
+def test_benchmark_has_both_gpu_cases():
+    done = run(sys.executable, "-m", "monarch_rdma", "bench", "--quick", "--json", "--case", "gpu")
+    assert [(r["route"], r["ratio"] > 0) for r in json.loads(done.stdout)["results"]] == [("memory", True), ("tcp", True)]
