@@ -10,7 +10,7 @@ linters:
         path: internal/(sock|ceiling)/
       # cgo's own expansion of a call.
       - linters: [gocritic]
-        path: pkg/verbs/internal/ibv/
+        path: (pkg/verbs/internal/ibv|internal/cuda)/
         text: dupSubExpr
       # The Child's methods are exported only for net/rpc.
       - linters: [revive]

@@ -59,7 +59,7 @@ func AddAtomic(id, handle, address, size, backing, details int64) int64 {
 }
 
 // AddSignal takes what to add.
-func AddSignal(id, handle, address, size, backing, details int64) int64 {
+func AddSignal(id, handle, address, size, backing, details int64) int64 { //nolint:revive // gopy needs every parameter named
 	return withBuffer(handle, func(b rdma.Buffer) (int64, error) { return 0, actions[id].Signal(b, numbersOf(details)[0]) })
 }
 

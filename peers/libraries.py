@@ -162,8 +162,8 @@ class Gloo(Library):
     def _connect(path: str, rank: int) -> Any:
         import torch.distributed as distributed
 
-        backend: Any = distributed.ProcessGroupGloo
-        return backend(distributed.FileStore(path, 2), rank, 2)
+        api: Any = distributed
+        return api.ProcessGroupGloo(api.FileStore(path, 2), rank, 2)
 
     @staticmethod
     def _all(start: Any, tensors: Tensors, peer: int) -> None:

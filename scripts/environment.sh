@@ -6,8 +6,9 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 prepare() {
 	[[ -x .venv/bin/pip ]] || "${PYTHON:-python3}" -m venv .venv
 	source .venv/bin/activate
+	[[ -z ${RDMA_PREPARED-} ]] || return 0
 	echo "Building and installing into .venv (the first time, this downloads torch)" >&2
-	pip install --quiet --editable ".[$1]"
+	pip install --quiet --no-compile --editable ".[$1]"
 }
 
 # find_headers puts on CPATH the real headers that our declarations and the stand-ins are checked against:
@@ -22,3 +23,5 @@ find_headers() {
 		[[ ! -d $directory ]] || export CPATH=${CPATH:+$CPATH:}$directory
 	done
 }
+
+install_linter() { GOBIN=$PWD/_build/bin go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.12.2; }

@@ -24,11 +24,10 @@ def build(output: Path) -> None:
     (ROOT / "_build").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=ROOT / "_build", prefix="gopy") as scratch:
         work = Path(scratch)
-        flags = os.environ.get("CGO_CPPFLAGS", "") + f' "-I{work}" "-I{include}"'
         env = os.environ | {"CC": compiler, "CGO_ENABLED": "1", "GOWORK": "off"}
 
-        def run(*command: str | Path, cwd: Path = work, **variables: str) -> None:
-            done = subprocess.run(command, cwd=cwd, env=env | variables, capture_output=True, text=True)
+        def run(*command: str | Path, cwd: Path = work) -> None:
+            done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
             if done.returncode:
                 raise BuildError(f"{shlex.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
 
@@ -36,14 +35,15 @@ def build(output: Path) -> None:
         run(*gopy, "-vm", sys.executable, "-output", work, "./bindings", cwd=ROOT)
         _adjust(work)
         shutil.copy(ROOT / "tools/limited_api.h", work / "Python.h")
+        (work / "real").symlink_to(include)  # a flag instead would keep Go from using its cache
         shutil.copy(ROOT / "tools/arguments.h", work)
         (work / "exports.map").write_text("{ global: PyInit__core; local: *; };\n")
         run("go", "tool", "goimports", "-w", "core.go")
-        run("go", "tool", "cgo", "-exportheader", "core_go.h", "--", "-I.", f"-I{include}", "core.go")
+        run("go", "tool", "cgo", "-exportheader", "core_go.h", "--", "-I.", "core.go")
         run(sys.executable, "build.py")
         link = f"-s -w '-extldflags=\"-Wl,--version-script={work}/exports.map\"'"
         go_build = ("go", "build", "-trimpath", "-buildvcs=false", "-buildmode=c-shared")
-        run(*go_build, f"-ldflags={link}", "-o", "core.so", CGO_CPPFLAGS=flags)
+        run(*go_build, f"-ldflags={link}", "-o", "core.so")
         output.parent.mkdir(parents=True, exist_ok=True)
         output.unlink(missing_ok=True)  # a running process may have the old one mapped
         shutil.move(work / "core.so", output)

@@ -4,7 +4,7 @@
 #pragma once
 #define PY_SSIZE_T_CLEAN
 #define Py_LIMITED_API 0x030a0000
-#include_next <Python.h>
+#include "real/Python.h"
 #include <stdlib.h>
 #include <string.h>
 

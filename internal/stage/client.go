@@ -154,7 +154,9 @@ func (c *Client) moveDense(ctx context.Context, job *Job, b stride.Plan, op tran
 			_, err = c.ask(ctx, s, wire.PackMethod, block)
 		}
 		if err == nil {
-			err = lost(c.move(ctx, job.Kind, job.Offers&s.offers, 0, []transport.Op{op})[op.Index])
+			if err = c.move(ctx, job.Kind, job.Offers&s.offers, 0, []transport.Op{op})[op.Index]; lost(err) {
+				return link.ErrHungUp
+			}
 		}
 		if err == nil && job.Kind == wire.Write {
 			_, err = c.ask(ctx, s, wire.UnpackMethod, block)
@@ -168,12 +170,7 @@ func (s *remoteStage) part(offset, size int) wire.Range {
 }
 
 // lost takes the error of a move to or from a stage, which is dropped only with its stream.
-func lost(err error) error {
-	if fault.KindOf(err) == fault.Dropped {
-		return link.ErrHungUp
-	}
-	return err
-}
+func lost(err error) bool { return fault.KindOf(err) == fault.Dropped }
 
 func (c *Client) ask(ctx context.Context, s *remoteStage, method wire.Method, body []byte) ([]byte, error) {
 	reply, err := s.Exchange(ctx, wire.Message{Code: uint8(method), Body: body})

@@ -124,7 +124,7 @@ func (r *route) moveFromHost(ctx context.Context, job *transport.Job, pieces []t
 		staged = slices.DeleteFunc(staged, func(op transport.Op) bool { return pieces[op.Index].Err != nil || len(op.Local) == 0 })
 		if len(staged) > 0 {
 			for i, failure := range c.move(ctx, job.Kind, job.Offers&s.offers, 0, staged) {
-				if pieces[i].Err = failure; lost(failure) == link.ErrHungUp { //nolint:errorlint // lost returns it bare
+				if pieces[i].Err = failure; lost(failure) {
 					return link.ErrHungUp
 				}
 			}

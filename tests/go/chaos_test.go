@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"flag"
+	"fmt"
 	"math/rand/v2"
 	"net/rpc"
 	"slices"
@@ -96,7 +97,8 @@ func (c *chaos) replace(i int) {
 		old.kill()
 	}
 	// Two of the five are on the first route, so that they can meet there.
-	c.actors[i].Store(&actor{process: startProcess(c, routes()[i%len(routes())])})
+	fallback := fmt.Sprint("MONARCH_RDMA_ALLOW_TCP_FALLBACK=", len(routes()) > 1 || routes()[0] != "ibverbs")
+	c.actors[i].Store(&actor{process: startProcess(c, routes()[i%len(routes())], fallback)})
 }
 
 func (c *chaos) disturb(random *rand.Rand) {

@@ -193,7 +193,7 @@ func TestRouteIsLoggedOnceWithTheReason(t *testing.T) {
 	settings.Logger = slog.New(slog.NewTextHandler(&log, nil))
 	r := &rig{t, newManager(t, settings), t.Context(), "tcp", startProcess(t, "tcp")}
 	for range 3 {
-		r.requireReads(r.owner.expose(8, 1), pattern(8, 1))
+		r.requireReads(r.owner.exposeAll(Exposure{Size: 8, Seed: 1})[0], pattern(8, 1))
 	}
 	assert.Equal(t, 1, strings.Count(log.String(), "\n"))
 	assert.Regexp(t, `using tcp to reach .*memory: the owner has it off`, log.String())

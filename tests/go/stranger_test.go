@@ -86,7 +86,7 @@ func TestStrangersAreShownOutWhileTransfersGoOn(t *testing.T) {
 
 func TestOwnerChecksEveryRangeOfAFrame(t *testing.T) {
 	owner := startProcess(t, "tcp")
-	b := owner.expose(100, 1)
+	b := owner.exposeAll(Exposure{Size: 100, Seed: 1})[0]
 	h := handleOf(t, b)
 	wrongKey, wrapping := h.Range, h.Range
 	wrongKey.Key[15]++

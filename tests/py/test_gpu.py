@@ -116,7 +116,8 @@ def test_any_strides_match_torch(owner, here, there):
 def test_large_transposes_and_index_lists(owner, here, there):
     whole = torch.arange(1100 * 900, dtype=torch.float32).view(1100, 900)
     remote = owner(
-        "data = torch.arange(1100 * 900, dtype=torch.float32).view(1100, 900).to(there); TensorBuffer(data)", there=there
+        "data = torch.arange(1100 * 900, dtype=torch.float32).view(1100, 900).to(there); TensorBuffer(data)",
+        there=there,
     )
     mine = torch.zeros(900, 1100).to(here)
     remote.read_into(mine.T).get()
@@ -144,9 +145,14 @@ def test_atomics_and_signals(owner, here, there):
 
 @everywhere
 def test_state_dict_has_the_update_that_was_only_queued(owner, here, there):
-    weights = owner("state = {'a': on(there, 5000), 'b': on('cpu', 7)}; weights = StateDictBuffer(state); weights", there=there)
+    weights = owner(
+        "state = {'a': on(there, 5000), 'b': on('cpu', 7)}; weights = StateDictBuffer(state); weights", there=there
+    )
     update = "fill_slowly(state['a'], 2)" if there != "cpu" else "state['a'].copy_(on('cpu', 5000, 2))"
-    owner(f"with torch.cuda.stream(torch.cuda.Stream(device)), weights.updating(): {update}", device=there if there != "cpu" else 0)
+    owner(
+        f"with torch.cuda.stream(torch.cuda.Stream(device)), weights.updating(): {update}",
+        device=there if there != "cpu" else 0,
+    )
     mine = {"a": on(here, 5000, 9), "b": on(LAST, 7, 9)}
     assert weights.read_into(mine).get() == 1
     assert (contents(mine["a"]), contents(mine["b"])) == (pattern(5000, 2), pattern(7))

@@ -58,6 +58,13 @@ def test_path_that_fails_its_proof_gives_way_to_the_next_with_the_reason(spawn, 
     hears(holder, *words)
 
 
+def test_another_user_is_lent_no_segment(spawn):
+    owner, holder = flawed(spawn), flawed(spawn)
+    holder("RDMABuffer(on('cuda:0', 1)).drop().get(); contents(on('cuda:0', 1)); os.setuid(65534)")
+    exchange(owner, holder)
+    hears(holder, "using staging", "another user")
+
+
 def test_gpu_that_copies_wrongly_is_refused(spawn):
     with pytest.raises(RDMAUnavailableError, match=r"cannot use GPU 0.*came back changed"):
         flawed(spawn, "bad-copy")("RDMABuffer(on('cuda:0', 8))")
@@ -86,7 +93,8 @@ def test_nics_writes_are_flushed_and_a_freed_segment_is_let_go(spawn):
     assert counter(holder, "libcuda.so.1", "standin_flushes") > 0
     closed = counter(holder, "libibverbs.so.1", "standin_windows_closed")
     source = """del local; torch.cuda.empty_cache()
-eventually(lambda: ctypes.c_long.in_dll(ctypes.CDLL("libibverbs.so.1"), "standin_windows_closed").value >= closed + 2)"""
+count = ctypes.c_long.in_dll(ctypes.CDLL("libibverbs.so.1"), "standin_windows_closed")
+eventually(lambda: count.value >= closed + 2)"""
     holder(source, closed=closed)
 
 
@@ -105,7 +113,9 @@ def test_efa_does_what_it_can_and_tcp_the_rest(spawn, owners, holders, backend, 
     source = """assert read(buffer) == pattern(5 * MIB)
 buffer.write_from(pattern(3 * MIB, 2)).get()
 get_rdma_backend(), stats()["bytes"]"""
-    expected = {route: (route == reads) * 5 * MIB + (route == writes) * 3 * MIB for route in ("memory", "ibverbs", "tcp")}
+    expected = {
+        route: (route == reads) * 5 * MIB + (route == writes) * 3 * MIB for route in ("memory", "ibverbs", "tcp")
+    }
     assert holder(source, buffer=owner.expose(5 * MIB)) == (backend, expected)
     assert owner.holds(pattern(3 * MIB, 2) + pattern(5 * MIB)[3 * MIB :])
 
@@ -119,4 +129,7 @@ def test_doctor_lists_the_gpus_and_efa():
 
 def test_benchmark_has_both_gpu_cases():
     done = run(sys.executable, "-m", "monarch_rdma", "bench", "--quick", "--json", "--case", "gpu")
-    assert [(r["route"], r["ratio"] > 0) for r in json.loads(done.stdout)["results"]] == [("memory", True), ("tcp", True)]
+    assert [(r["route"], r["ratio"] > 0) for r in json.loads(done.stdout)["results"]] == [
+        ("memory", True),
+        ("tcp", True),
+    ]

@@ -41,7 +41,9 @@ def bulk(run: Run, route: str) -> Iterator[Result]:
         yield run.compare(result, ours, rate(size, _copy(host.cuda(), local)))
     else:
         pinned, plain = rate(size, _copy(host.cuda(), host.pin_memory())), own_bulk_rate(run, route)
-        result = Result("256 MiB, GPU to GPU, staged", route, "GB/s", 0, ">=", 0.8, "pinned copy or the route, if slower")
+        result = Result(
+            "256 MiB, GPU to GPU, staged", route, "GB/s", 0, ">=", 0.8, "pinned copy or the route, if slower"
+        )
         yield run.compare(result, ours, lambda: min(pinned(), plain()))
     _copy(local, host)()
     ours()

@@ -53,6 +53,7 @@ func TestEachGPUHasItsOwnNICNearest(t *testing.T) {
 	for gpu := range 8 {
 		place, err := sysfs.GPU(gpu, "")
 		require.NoError(t, err)
+		assert.Equal(t, place, sysfs.PCI(place.pci[len(place.pci)-1]), "by the address that CUDA gives")
 		for nic, tier := range sysfs.Rank(ports, place) {
 			assert.Equal(t, nic == gpu, tier == 0, "GPU %d, NIC %d", gpu, nic)
 		}
