@@ -42,6 +42,9 @@ func failure(call string, result C.CUresult) error {
 // PageSize is the size of a device's sample and of its scratch memory.
 const PageSize = 4096
 
+// maxStreams bounds the batches under way on a GPU, each of which takes a thread.
+const maxStreams = 16
+
 // Device is a GPU's primary context, which torch uses too. It is never closed.
 type Device struct {
 	// PCIAddress is its name in sysfs.
@@ -56,8 +59,8 @@ type Device struct {
 	context C.CUcontext
 	flushes bool // a NIC's writes need flushing, and can be
 
-	mu      sync.Mutex
-	streams []C.CUstream // idle
+	streams   chan C.CUstream // idle, or zero until first used
+	lastMarks sync.Map        // a user's stream to its newest *Mark, until that is reached
 
 	scratching sync.Mutex
 	scratch    []byte
@@ -108,9 +111,12 @@ func Open(ordinal int) (*Device, error) {
 	}
 	d := &Device{
 		PCIAddress: pciAddress(device), MaxPitch: attribute(device, C.CU_DEVICE_ATTRIBUTE_MAX_PITCH),
-		number: wire.GPU(ordinal + 1), device: device, context: context,
+		number: wire.GPU(ordinal + 1), device: device, context: context, streams: make(chan C.CUstream, maxStreams),
 		flushes: attribute(device, C.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) < C.CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER &&
 			attribute(device, C.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS)&C.CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST != 0,
+	}
+	for range maxStreams {
+		d.streams <- 0
 	}
 	if err := d.prove(); err != nil {
 		return nil, err

@@ -19,34 +19,19 @@ type Queue struct {
 // Batch has f queue copies, and returns once they have all ended. Any stream then
 // sees their results.
 func (d *Device) Batch(f func(*Queue)) error {
+	q := &Queue{stream: <-d.streams}
+	defer func() { d.streams <- q.stream }()
 	return d.do(func() error {
-		stream, err := d.takeStream()
-		if err != nil {
-			return err
+		if q.stream == 0 {
+			var created C.CUstream
+			if err := failure("cuStreamCreate", C.call_cuStreamCreate(&created, C.CU_STREAM_NON_BLOCKING)); err != nil {
+				return err
+			}
+			q.stream = created
 		}
-		defer d.giveStream(stream)
-		q := &Queue{stream: stream}
 		f(q)
-		err = failure("cuStreamSynchronize", C.call_cuStreamSynchronize(stream))
-		return cmp.Or(q.err, err)
+		return cmp.Or(q.err, failure("cuStreamSynchronize", C.call_cuStreamSynchronize(q.stream)))
 	})
-}
-
-func (d *Device) takeStream() (stream C.CUstream, err error) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if last := len(d.streams) - 1; last >= 0 {
-		stream, d.streams = d.streams[last], d.streams[:last]
-		return stream, nil
-	}
-	err = failure("cuStreamCreate", C.call_cuStreamCreate(&stream, C.CU_STREAM_NON_BLOCKING))
-	return stream, err
-}
-
-func (d *Device) giveStream(stream C.CUstream) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.streams = append(d.streams, stream)
 }
 
 // Copy is a batch of one.
@@ -103,17 +88,23 @@ func (d *Device) Mark(stream uintptr) (mark *Mark, err error) {
 			C.call_cuEventDestroy_v2(event)
 			return err
 		}
-		mark = d.watch(event)
+		mark = d.watch(stream, event)
 		return nil
 	})
 	return mark, err
 }
 
-func (d *Device) watch(event C.CUevent) *Mark {
+// watch waits for a stream's marks one after another, so that they take one thread between them.
+func (d *Device) watch(stream uintptr, event C.CUevent) *Mark {
 	reached := make(chan struct{})
 	mark := &Mark{Reached: reached}
+	before, _ := d.lastMarks.Swap(stream, mark)
 	guard.Go(func() {
 		defer close(reached)
+		defer d.lastMarks.CompareAndDelete(stream, mark)
+		if before != nil {
+			<-before.(*Mark).Reached
+		}
 		mark.Err = d.do(func() error {
 			defer C.call_cuEventDestroy_v2(event)
 			return failure("cuEventSynchronize", C.call_cuEventSynchronize(event))

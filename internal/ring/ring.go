@@ -20,6 +20,7 @@ import (
 	"monarch_rdma/internal/fd"
 	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/memfd"
+	"monarch_rdma/internal/order"
 	"monarch_rdma/internal/sock"
 	"monarch_rdma/internal/spin"
 )
@@ -173,9 +174,9 @@ func (r *Ring) pass(e *end, move func(window []byte) (int, error)) (int, error) 
 	if err != nil {
 		return 0, err
 	}
-	raceAcquire()
+	order.Received()
 	n, err := move(window)
-	raceRelease()
+	order.Sending()
 	e.at += uint64(n)
 	if e.ours.bytes.Store(e.at); e.ours.awaited.Load() != 0 && e.ours.awaited.Swap(0) != 0 {
 		var bell sock.Vector

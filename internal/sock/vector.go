@@ -6,6 +6,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"monarch_rdma/internal/order"
 )
 
 const maxIovecs = 1024 // UIO_MAXIOV
@@ -87,6 +89,11 @@ func (v *Vector) move(call func(parts []unix.Iovec) (uintptr, unix.Errno)) error
 }
 
 func (v *Vector) moveOver(fd int, trap, flags uintptr) error {
+	if trap == unix.SYS_SENDMSG {
+		order.Sending()
+	} else {
+		defer order.Received()
+	}
 	return v.move(func(parts []unix.Iovec) (uintptr, unix.Errno) {
 		msg := unix.Msghdr{Iov: &parts[0], Iovlen: uint64(len(parts))}
 		n, _, errno := unix.Syscall(trap, uintptr(fd), uintptr(unsafe.Pointer(&msg)), flags)

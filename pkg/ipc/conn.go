@@ -17,15 +17,19 @@ import (
 const (
 	batchSize   = 256 << 20
 	batchPieces = 1024
+	maxBatches  = 4 // at once
 )
 
 // conn copies between one of this process's GPUs and one of an owner's.
-type conn struct{ *loans }
+type conn struct {
+	*loans
+	seats chan struct{}
+}
 
 // NewDialer returns the holder's side, between two GPUs.
 func NewDialer(gpus transport.GPUs) transport.Dialer {
 	return func(ctx context.Context, peer *link.Peer) (transport.Conn, error) {
-		var c conn
+		c := conn{seats: make(chan struct{}, maxBatches)}
 		_, err := peer.DialNear(ctx, wire.IPCService, func(stream *link.Stream) error {
 			pid, _, err := stream.Credentials()
 			if err != nil {
@@ -102,7 +106,12 @@ func (c conn) Start(job *transport.Job) {
 				return
 			}
 		}
-		for pieces, more := []transport.Piece(nil), true; more; {
+		for pieces, more := []transport.Piece(nil), true; more; <-c.seats {
+			select {
+			case c.seats <- struct{}{}:
+			case <-ended:
+				return
+			}
 			if pieces, more = job.Cut(pieces[:0], batchSize, batchPieces); len(pieces) > 0 {
 				if err := c.copy(job.Kind, pieces, all); err != nil {
 					transport.FailAll(pieces, err)

@@ -20,8 +20,8 @@ def open_gpu(ordinal: int) -> None:
         return
     core = _runtime.core or _runtime.start()
     checked(core, core.WaitOpenGPU(ordinal))
+    _runtime.registers = True  # before another thread can find the GPU open
     _runtime.gpus.add(ordinal)
-    _runtime.note_backend(core)
     if not _warned and _runtime.has_nic and not uses_expandable_segments():
         _warned = True
         warnings.warn(

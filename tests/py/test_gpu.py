@@ -198,6 +198,17 @@ def test_busy_stream_holds_up_neither_the_call_nor_its_timeout(owner):
     assert contents(local) == pattern(100, 2)
 
 
+def test_thousands_of_operations_behind_a_busy_stream_take_few_threads(owner):
+    buffer, local = expose(owner, "cuda:0", 8), on("cuda:0", 8 * 2000, 2)
+    before = len(os.listdir("/proc/self/task"))
+    with torch.cuda.stream(torch.cuda.Stream(0)):
+        stall(0.5)
+        for future in [buffer.read_into(local[at : at + 8]) for at in range(0, len(local), 8)]:
+            future.get()
+    assert contents(local) == pattern(8) * 2000
+    assert len(os.listdir("/proc/self/task")) - before < 200  # Go keeps every thread that it has made
+
+
 def test_freed_segments_are_never_used_again_on_either_side(owner):
     places = set()
     for seed in range(4):
