@@ -4,6 +4,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 prepare() {
+	unset PYTHONDONTWRITEBYTECODE # modules are compiled as they are first imported, and kept
 	[[ -x .venv/bin/pip ]] || "${PYTHON:-python3}" -m venv .venv
 	source .venv/bin/activate
 	[[ -z ${RDMA_PREPARED-} ]] || return 0

@@ -39,6 +39,9 @@ func newStream(s *sock.Socket, unix bool) *Stream { return &Stream{Socket: s, Un
 func (s *Stream) Read(p []byte) (int, error)  { return s.over.Read(p) }
 func (s *Stream) Write(p []byte) (int, error) { return s.over.Write(p) }
 
+// Plain reports whether the bytes go straight through the socket.
+func (s *Stream) Plain() bool { return s.over == carrier(s.Socket) }
+
 // Send is [sock.Socket.Send].
 func (s *Stream) Send(v *sock.Vector) error { return s.over.Send(v) }
 

@@ -116,3 +116,8 @@ func (s *Socket) TrySend(v *Vector) {
 func (s *Socket) Receive(v *Vector) error {
 	return s.retry(unix.EPOLLIN, func(fd int) error { return v.moveOver(fd, unix.SYS_RECVMSG, unix.MSG_WAITALL) })
 }
+
+// TryReceive is TrySend's twin.
+func (s *Socket) TryReceive(v *Vector) {
+	_ = s.use(func(fd int) error { return v.moveOver(fd, unix.SYS_RECVMSG, unix.MSG_DONTWAIT) })
+}

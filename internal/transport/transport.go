@@ -47,7 +47,7 @@ type Immediate interface {
 
 // InlineSize is the most that is copied at the call, which takes about as long
 // as waking a thread would.
-const InlineSize = 128 << 10
+const InlineSize = 256 << 10
 
 // ErrAgain is the failure of an operation whose Conn broke through no fault of
 // its own. It goes on over a new one.

@@ -16,6 +16,9 @@ import (
 const (
 	// smallSize is the most that goes by the express stream.
 	smallSize = 64 << 10
+	// loneSize is the most that an idle stream takes as one frame, which its caller sends and
+	// receives. Below it, waking other threads costs more than their help saves.
+	loneSize = 1 << 20
 	// A chunk is the payload of one bulk frame.
 	minChunk = 256 << 10
 	maxChunk = 4 << 20
@@ -130,8 +133,12 @@ func (c *conn) Start(job *transport.Job) {
 func (c *conn) Help(job *transport.Job, limit time.Duration) {
 	c.mu.Lock()
 	defer c.unlock()
-	if p := c.poolOf(job); p == &c.express && len(p.lanes) > 0 {
-		p.lanes[0].help(job, limit)
+	p := c.poolOf(job)
+	for _, l := range p.lanes {
+		if len(l.frames) > 0 && (p == &c.express || l.frames[0].job == job) {
+			l.help(job, limit)
+			return
+		}
 	}
 }
 
@@ -221,7 +228,9 @@ func (p *pool) nextFrame(streams int, limit uint64) *frame {
 	f := frames.Get().(*frame)
 	f.job = p.queue.Front()
 	chunk := min(max(f.job.Size/uint64(2*streams), minChunk), maxChunk, limit)
-	if courteous() {
+	if f.lone = f.job.Size <= loneSize && p.queue.Only(f.job) && !slices.ContainsFunc(p.lanes, (*lane).busy); f.lone {
+		chunk = loneSize // and no limit is below that
+	} else if courteous() {
 		chunk = min(chunk, courteousChunk)
 	}
 	if f.pieces = p.queue.Cut(f.job, f.pieces[:0], chunk, wire.MaxRanges); len(f.pieces) == 0 {

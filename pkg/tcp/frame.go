@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"sync"
+	"time"
 
 	"monarch_rdma/internal/fault"
 	"monarch_rdma/internal/link"
@@ -17,11 +18,20 @@ type frame struct {
 	job    *transport.Job
 	pieces []transport.Piece
 	size   uint64
+	lone   bool // nothing else was under way, so its waiter is likely to come for it
 
 	vector  sock.Vector
 	request []byte
 	reply   []byte
+	stage   int // of the reply, which the vector is then for
 }
+
+// The stages of a reply.
+const (
+	unread = iota
+	inHead
+	inPayload
+)
 
 var frames = sync.Pool{New: func() any { return new(frame) }}
 
@@ -42,7 +52,7 @@ func (f *frame) settle() {
 // failed asks for nothing.
 func (f *frame) encode(epoch, sequence uint64) {
 	f.request = wire.Header{Kind: f.job.Kind, Count: len(f.pieces), Epoch: epoch, Sequence: sequence}.Append(f.request[:0])
-	f.size = 0
+	f.size, f.stage = 0, unread
 	for i := range f.pieces {
 		piece := &f.pieces[i]
 		if piece.Err != nil {
@@ -82,24 +92,58 @@ func (f *frame) replySize() int {
 	return size
 }
 
-// receive reads the reply into the pieces.
-func (f *frame) receive(stream *link.Stream) error {
-	f.reply = resize(f.reply, wire.HeaderSize+len(f.pieces))
-	f.vector.Reset()
-	f.vector.Add(f.reply)
-	if err := stream.Receive(&f.vector); err != nil {
-		return err
+// await reports whether receive can now do without waiting. It waits for limit at
+// most, and meanwhile takes in what comes of a long reply.
+func (f *frame) await(stream *link.Stream, limit time.Duration) bool {
+	if f.replySize() <= smallSize/2 || !stream.Plain() {
+		return f.stage == unread && stream.Expect(limit) >= f.replySize()
 	}
+	for start := time.Now(); stream.Expect(limit-time.Since(start)) > 0 && time.Since(start) < limit; {
+		f.expectHead()
+		if stream.TryReceive(&f.vector); f.vector.Done() && (f.stage == inPayload || f.expectPayload() != nil) {
+			return true
+		}
+	}
+	return false
+}
+
+// receive reads the reply, or what is left of it, into the pieces.
+func (f *frame) receive(stream *link.Stream) error {
+	if f.expectHead(); f.stage == inHead {
+		if err := stream.Receive(&f.vector); err != nil {
+			return err
+		}
+		if err := f.expectPayload(); err != nil || f.job.Kind == wire.Write {
+			return err
+		}
+	}
+	defer afterFrame(f.size)
+	err := receiveAround(stream, &f.vector, func(part int) { f.pieces[part].Err = transport.ErrLocalMemory })
+	if err == nil {
+		f.record(f.reply[wire.HeaderSize:])
+	}
+	return err
+}
+
+func (f *frame) expectHead() {
+	if f.stage == unread {
+		f.reply, f.stage = resize(f.reply, wire.HeaderSize+len(f.pieces)), inHead
+		f.vector.Reset()
+		f.vector.Add(f.reply)
+	}
+}
+
+// expectPayload follows the head of the reply.
+func (f *frame) expectPayload() error {
 	statuses, matches := bytes.CutPrefix(f.reply, f.request[:wire.HeaderSize])
 	if !matches {
 		transport.FailAll(f.pieces, errBadReply)
 		return errBadReply
 	}
-	f.record(statuses)
-	if f.job.Kind == wire.Write {
+	if f.record(statuses); f.job.Kind == wire.Write {
 		return nil
 	}
-
+	f.stage = inPayload
 	f.vector.Reset()
 	for i := range f.pieces {
 		if wire.Status(statuses[i]) == wire.OK {
@@ -109,12 +153,7 @@ func (f *frame) receive(stream *link.Stream) error {
 		}
 	}
 	f.vector.Add(statuses)
-	defer afterFrame(f.size)
-	err := receiveAround(stream, &f.vector, func(part int) { f.pieces[part].Err = transport.ErrLocalMemory })
-	if err == nil {
-		f.record(statuses)
-	}
-	return err
+	return nil
 }
 
 func (f *frame) record(statuses []byte) {

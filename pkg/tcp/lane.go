@@ -48,6 +48,8 @@ func (c *conn) adopt(p *pool, stream *link.Stream) {
 	})
 }
 
+func (l *lane) busy() bool { return len(l.frames) > 0 }
+
 // push sends a frame: at once if that needs no waiting, else by a goroutine.
 func (l *lane) push(f *frame) {
 	f.encode(l.stream.Epoch, l.sequence)
@@ -57,7 +59,7 @@ func (l *lane) push(f *frame) {
 	if l.sending {
 		return
 	}
-	if f.job.Kind == wire.Read || f.size <= smallSize {
+	if f.job.Kind == wire.Read || f.size <= smallSize || f.lone && l.stream.Plain() {
 		l.stream.TrySend(&f.vector)
 	}
 	if !f.vector.Done() {
@@ -65,7 +67,7 @@ func (l *lane) push(f *frame) {
 		l.spawn(l.send)
 		return
 	}
-	if l.sent++; l.sent > 1 || l.pool != &l.conn.express {
+	if l.sent++; l.sent > 1 || !f.lone {
 		l.startReceiving()
 	} else {
 		l.adopter.Soon()
@@ -131,19 +133,19 @@ func (l *lane) receive() {
 	l.conn.pump(l.pool)
 }
 
-// help lets a waiter read its own reply, if that comes soon and whole.
+// help lets a waiter read its own reply, if that comes soon.
 func (l *lane) help(job *transport.Job, limit time.Duration) {
 	if l.receiving || l.sent == 0 {
 		return
 	}
 	if f := l.frames[0]; f.job == job && limit > 0 {
 		l.receiving = true
-		var ready int
+		var arrived bool
 		_ = l.unlocked(func() error {
-			ready = l.stream.Expect(min(limit, transport.MaxHelp))
+			arrived = f.await(l.stream, min(limit, transport.MaxHelp))
 			return nil
 		})
-		if ready >= f.replySize() {
+		if arrived {
 			l.receive()
 		}
 		l.receiving = false

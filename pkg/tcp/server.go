@@ -31,7 +31,7 @@ const (
 	// dropGrace is how long a frame may hold up a drop before its stream is cut.
 	// The holder sends the frame's other ranges again.
 	dropGrace = 50 * time.Millisecond
-	// attention is how long an owner stays awake after a small frame, for the next.
+	// attention is how long an owner stays awake after a short frame, for the next.
 	attention = 50 * time.Microsecond
 )
 
@@ -120,8 +120,10 @@ func (s *session) answer(sequence uint64) error {
 	} else {
 		err = s.receivePayload()
 	}
-	if s.release(); err == nil && size <= smallSize {
-		noteSmallFrame()
+	if s.release(); err == nil && size <= loneSize {
+		if size <= smallSize {
+			noteSmallFrame()
+		}
 		s.stream.Expect(attention)
 	}
 	afterFrame(size)

@@ -39,22 +39,27 @@ def locate(data: LocalMemory, writable: bool) -> Location:
     return _locate_buffer(data, writable)
 
 
+def is_plain(data: Any) -> bool:
+    """Whether it is a contiguous tensor on the CPU, of a kind that has passed `check_tensor`. If not, it still may."""
+    try:
+        known = type(data) in _tensor_types and data.dtype in _plain_dtypes
+        return (
+            known and data.is_cpu and data.is_contiguous() and not (data.is_neg() or data.is_nested or data.is_mkldnn)
+        )
+    except RuntimeError:
+        return False
+
+
 def is_instance(data: object, module: str, name: str) -> bool:
     """`isinstance` for a class of a module that is not to be imported here."""
     return isinstance(data, getattr(sys.modules.get(module), name, ()))
 
 
 def _locate_tensor(tensor: torch.Tensor) -> Location:
-    import torch
-
     check_tensor(tensor)
     if tensor.dim() != 1 or not tensor.is_contiguous():
         raise _not_flat("tensor", tuple(tensor.shape), tensor.stride(), "tensor.view(-1)")
-    location = storage_of(tensor, tensor.nbytes)
-    _tensor_types.update((torch.Tensor, torch.nn.Parameter))
-    if not tensor.is_complex():
-        _plain_dtypes.add(tensor.dtype)
-    return location
+    return storage_of(tensor, tensor.nbytes)
 
 
 def storage_of(tensor: torch.Tensor, size: int) -> Location:
@@ -75,6 +80,10 @@ def storage_of(tensor: torch.Tensor, size: int) -> Location:
 def check_tensor(tensor: torch.Tensor) -> None:
     if problem := _obstacle(tensor):
         raise ValueError(f"cannot transfer {problem}")
+    if tensor.dtype not in _plain_dtypes and not tensor.is_complex():
+        torch = sys.modules["torch"]
+        _tensor_types.update((torch.Tensor, torch.nn.Parameter))
+        _plain_dtypes.add(tensor.dtype)
 
 
 def _obstacle(tensor: torch.Tensor) -> str | None:

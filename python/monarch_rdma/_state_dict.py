@@ -120,9 +120,11 @@ class StateDictBuffer(Handle, Mapping[str, TensorBuffer]):
             problems += [f"{key}: missing in the owner" for key in state_dict if key not in shared]
         for key, tensor in shared.items():
             remote = self._tensors[key]
-            if _is_tensor(tensor) and tuple(tensor.shape) != remote.shape:
+            if problems and not _is_tensor(tensor):
+                continue
+            if tensor.shape != remote._shape:
                 problems.append(f"{key}: shape {tuple(tensor.shape)} here, {remote.shape} in the owner")
-            if _is_tensor(tensor) and dtype_name(tensor.dtype) != remote._dtype:
+            if dtype_name(tensor.dtype) != remote._dtype:
                 problems.append(f"{key}: dtype {dtype_name(tensor.dtype)} here, {remote._dtype} in the owner")
         _refuse("the state dicts do not match", problems)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import sys
 from typing import Any, NamedTuple
@@ -32,10 +33,7 @@ def describe(tensor: Any, writable: bool) -> Strided:
     raise UnsupportedTypeError(f"expected a torch.Tensor or a numpy.ndarray, not {type(tensor).__name__}")
 
 
-def is_contiguous(tensor: Any) -> bool:
-    return bool(tensor.is_contiguous() if hasattr(tensor, "is_contiguous") else tensor.flags.c_contiguous)
-
-
+@functools.cache
 def dtype_name(dtype: Any) -> str:
     if not is_instance(dtype, "numpy", "dtype"):
         return str(dtype).removeprefix("torch.")

@@ -11,9 +11,9 @@ from . import _shards
 from ._buffer import RDMABuffer
 from ._future import Future
 from ._handle import FORMAT, Handle, pack, unpack_state
-from ._memory import Location, locate
+from ._memory import Location, is_plain, locate, storage_of
 from ._shards import Shard
-from ._strided import Strided, describe, dtype_named, index_list, is_contiguous
+from ._strided import Strided, describe, dtype_name, dtype_named, index_list
 
 Addition = tuple[bytes, bytes | None, Location]
 """One call of Go's AddTensor: a handle, the details, and the local memory. A flat copy has no details."""
@@ -114,6 +114,9 @@ class TensorBuffer(Handle):
 
     def _additions(self, read: bool, tensor: Any, dim: int, local_index: Any, remote_index: Any) -> list[Addition]:
         """The operations that move between this and a local tensor: one for each shard involved."""
+        plain, (shard, *others) = is_plain(tensor), self._shards
+        if plain and local_index is None is remote_index and not others and self._is_like(tensor, shard):
+            return [(shard.buffer._handle, None, storage_of(tensor, tensor.nbytes))]
         part, origin = _shards.local_part(tensor)
         local = describe(part, read)
         if local.dtype != self._dtype:
@@ -124,13 +127,20 @@ class TensorBuffer(Handle):
             return list(self._gather(read, local, operator.index(dim), local_index, remote_index))
         if tuple(tensor.shape) != self._shape:
             raise ValueError(f"the shapes differ: {tuple(tensor.shape)} here, and {self._shape} in the owner")
-        remote, shard = self, self._shards[0]
-        whole = shard.shape == local.shape == self._shape and shard.buffer._size == local.span[1]
-        if whole and len(self._shards) == 1 and shard.strides == local.strides and is_contiguous(part):
-            return [(shard.buffer._handle, None, local.span)]
+        remote = self
         if origin is not None:
             remote = self[tuple(slice(at, at + n) for at, n in zip(origin, local.shape, strict=True))]
         return [_addition(read, local, shard) for shard in remote._involved(read)] or [self._touch(read, local)]
+
+    def _is_like(self, tensor: Any, shard: Shard) -> bool:
+        """Whether a contiguous torch tensor lies just as the shard's whole buffer does."""
+        size = self._itemsize
+        return (
+            tensor.shape == shard.shape == self._shape
+            and dtype_name(tensor.dtype) == self._dtype
+            and tensor.nbytes == shard.buffer._size
+            and tuple([stride * size for stride in tensor.stride()]) == shard.strides
+        )
 
     def _involved(self, read: bool) -> list[Shard]:
         """A read takes one of each set of replicas, and a write all."""

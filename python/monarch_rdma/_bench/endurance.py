@@ -51,9 +51,12 @@ def churn(run: Run) -> Iterator[Result]:
     yield _growth("growth over 1,000,000 creates and drops", "", *marks)
 
 
-def _cost_of_buffers(count: int) -> float:
-    """Each has a storage of its own, which is the dearer way."""
-    made = [arrays.empty(8) for _ in range(count)] if arrays.TORCH else [bytearray(8) for _ in range(count)]
+def _cost_of_buffers(count: int, apart: bool) -> float:
+    """With their handles. A torch storage of its own is dearer, since each has to be guarded."""
+    whole = arrays.filled([8 * count], 0)[0]
+    made = [whole[at : at + 8] for at in range(0, len(whole), 8)]
+    if apart:
+        made = [part.clone() if arrays.TORCH else bytearray(part) for part in made]
     RDMABuffer(made[0]).drop().get()
     before = usage.resident()
     kept["buffers"] = [RDMABuffer(array) for array in made]
@@ -61,10 +64,11 @@ def _cost_of_buffers(count: int) -> float:
 
 
 def million(run: Run) -> Iterator[Result]:
-    with Owner() as owner:
-        cost = owner.call(_cost_of_buffers, run.scaled(_MILLION))
-        os.kill(owner.pid, signal.SIGKILL)
-    yield Result("each of 1,000,000 live buffers", "", "bytes", cost, "<", 1024)
+    for apart, where in ((False, "in one tensor"), (True, "a tensor each")):
+        with Owner() as owner:
+            cost = owner.call(_cost_of_buffers, run.scaled(_MILLION), apart)
+            os.kill(owner.pid, signal.SIGKILL)
+        yield Result(f"each of 1,000,000 live buffers, {where}", "", "bytes", cost, "<", 1024)
 
 
 def failures(run: Run, route: str) -> Iterator[Result]:
