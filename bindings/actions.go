@@ -1,6 +1,9 @@
 package bindings
 
-import "monarch_rdma/pkg/rdma"
+import (
+	"monarch_rdma/internal/guard"
+	"monarch_rdma/pkg/rdma"
+)
 
 // The GIL guards these: no function here releases it.
 var (
@@ -34,6 +37,13 @@ func AddWrite(id, handle, address, size, backing int64) int64 {
 	return withBuffer(handle, func(b rdma.Buffer) (int64, error) {
 		return 0, actions[id].Write(b, memory(address, size), within(backing))
 	})
+}
+
+// TrySubmit is Try for an action.
+func TrySubmit(id int64) (done int64) {
+	var panicked error // the usual call will meet it too
+	defer guard.Catch(&panicked)
+	return flag(actions[id].TryRun())
 }
 
 // Submit starts an action, as Read does a read.

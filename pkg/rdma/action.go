@@ -146,6 +146,22 @@ func (a *Action) runInner(ctx context.Context) error {
 // Runs never overlap: a later one waits its turn, within its own timeout.
 func (a *Action) Start(timeout time.Duration) (*Transfer, error) { return a.start(timeout, false) }
 
+// TryRun is [Manager.TryRead] for an action of one small read or write. After false, use [Action.Start].
+func (a *Action) TryRun() bool {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.count != 1 || len(a.groups) != 1 || len(a.groups[0].ops) != 1 || len(a.marks) > 0 || !a.idle() {
+		return false
+	}
+	g := &a.groups[0]
+	return g.peer.try(g.kind, g.offers, g.ops[0])
+}
+
+// idle reports whether every run has ended. The caller holds a.mu.
+func (a *Action) idle() bool {
+	return a.last == nil || a.last.Ended() && (a.free == nil || isClosed(a.free))
+}
+
 // snapshot is the operations of one run. An action only ever appends.
 type snapshot struct {
 	groups  []group
@@ -181,7 +197,7 @@ func (a *Action) start(timeout time.Duration, inner bool) (*Transfer, error) {
 		t.then = func() { signals.dispatch(t) }
 	}
 	before, earlier, marks := a.last, a.free, a.pendingMarks()
-	if len(marks) == 0 && (before == nil || before.Ended() && (earlier == nil || isClosed(earlier))) {
+	if len(marks) == 0 && a.idle() {
 		a.last, a.free = t, nil
 		a.mu.Unlock()
 		work.dispatch(t)

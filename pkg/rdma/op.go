@@ -39,10 +39,15 @@ func (m *Manager) TryWrite(dst Buffer, src []byte) bool { return m.try(wire.Writ
 
 func (m *Manager) try(kind wire.Kind, h *wire.Handle, local []byte) bool {
 	op, err := m.newOp(kind, h, local, nil)
-	if err != nil || h.GPU != 0 || op.Remote.Size > transport.InlineSize || m.closed.Load() {
+	return err == nil && h.GPU == 0 && m.peer(h.Owner).try(kind, h.Offers, op)
+}
+
+func (p *peer) try(kind wire.Kind, offers wire.Routes, op transport.Op) bool {
+	m := p.manager
+	if op.Remote.Size > transport.InlineSize || m.closed.Load() {
 		return false
 	}
-	_, conn := m.peer(h.Owner).best(choice{offers: h.Offers, allowed: m.routes()})
+	_, conn := p.best(choice{offers: offers, allowed: m.routes()})
 	if c, ok := conn.(transport.Immediate); !ok || !c.Try(kind, op) {
 		return false
 	}

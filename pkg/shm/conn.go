@@ -6,6 +6,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"monarch_rdma/internal/fault"
+	"monarch_rdma/internal/safe"
 	"monarch_rdma/internal/transport"
 	"monarch_rdma/internal/wire"
 )
@@ -45,6 +46,9 @@ func (c *conn) copy(kind wire.Kind, call *call) error {
 func (c *conn) move(kind wire.Kind, call *call, todo []leased) error {
 	if kind == wire.Read && len(todo) == 1 && c.readByPulse(&todo[0]) {
 		return nil
+	}
+	for i := 0; kind == wire.Read && i < len(todo); i++ {
+		safe.Populate(todo[i].Local())
 	}
 	for len(todo) > 0 {
 		call.begin(kind, c.canary)

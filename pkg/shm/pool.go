@@ -2,9 +2,11 @@ package shm
 
 import (
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/spin"
 	"monarch_rdma/internal/transport"
 )
 
@@ -15,6 +17,8 @@ const (
 	// a drop. Below minCall, another thread costs more than it saves.
 	minCall = 128 << 10
 	maxCall = 4 << 20
+	// attention is how long one copier stays awake for the next job.
+	attention = 50 * time.Microsecond
 )
 
 // pool spreads jobs over a fixed number of seats. A seat is taken by a
@@ -22,10 +26,12 @@ const (
 type pool struct {
 	seats int
 
-	mu      sync.Mutex
-	queue   transport.Queue
-	seated  int
-	invited int // goroutines started that have not yet looked for a seat
+	mu        sync.Mutex
+	queue     transport.Queue
+	seated    int
+	invited   int // goroutines started that have not yet looked for a seat
+	attending bool
+	added     atomic.Uint64
 }
 
 func newPool() *pool { return &pool{seats: min(transport.Cores, maxCopiers)} }
@@ -33,12 +39,17 @@ func newPool() *pool { return &pool{seats: min(transport.Cores, maxCopiers)} }
 func (p *pool) add(job *transport.Job) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	seats := p.seats
+	if p.queue.Front() == nil && p.seated == 0 && job.Size <= maxCall {
+		seats = max(seats-1, 1) // the last is left for its waiter, who is awake already
+	}
 	p.queue.Push(job)
-	p.invite(max(int(job.Size/minCall), len(job.Ops)/128, 1))
+	p.added.Add(1)
+	p.invite(max(int(job.Size/minCall), len(job.Ops)/128, 1), seats)
 }
 
-func (p *pool) invite(copiers int) {
-	for ; copiers > 0 && p.seated+p.invited < p.seats; copiers-- {
+func (p *pool) invite(copiers, seats int) {
+	for ; copiers > 0 && p.seated+p.invited < seats; copiers-- {
 		p.invited++
 		guard.Go(p.work)
 	}
@@ -47,8 +58,28 @@ func (p *pool) invite(copiers int) {
 func (p *pool) work() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.invited--
-	p.sit(p.queue.Front)
+	for more := true; more; more = p.attend() {
+		p.invited--
+		p.sit(p.queue.Front)
+	}
+}
+
+// attend reports whether another job has come within a moment, for which this copier
+// then counts as invited. The caller holds mu.
+func (p *pool) attend() bool {
+	if p.attending || p.queue.Front() != nil {
+		return false
+	}
+	added := p.added.Load()
+	p.attending, p.invited = true, p.invited+1
+	p.mu.Unlock()
+	spin.Until(attention, func() bool { return p.added.Load() != added })
+	p.mu.Lock()
+	if p.attending = false; p.added.Load() == added && p.queue.Front() == nil {
+		p.invited--
+		return false
+	}
+	return true
 }
 
 func (p *pool) help(job *transport.Job, limit time.Duration) {
@@ -66,7 +97,7 @@ func (p *pool) help(job *transport.Job, limit time.Duration) {
 		return nil
 	})
 	if p.queue.Front() != nil {
-		p.invite(1)
+		p.invite(1, p.seats)
 	}
 }
 

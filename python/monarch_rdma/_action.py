@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from sys import modules
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from . import _runtime
 from ._buffer import RDMABuffer
 from ._errors import UnsupportedTypeError, checked, refusal
-from ._future import Future, begin, begin_valued
+from ._future import TIMES, Future, begin, begin_valued
 from ._gpu import current_stream, open_gpu, ordinal_of
 from ._handle import pack, pack_handles
 from ._memory import LocalMemory, Location, is_instance, locate
@@ -100,10 +101,13 @@ class RDMAAction:
 
     def submit(self, *, timeout: float = 60) -> Future[None]:
         """Starts the operations added so far, after any earlier submit has ended."""
-        return self._submit(timeout, None)
-
-    def _submit(self, timeout: float, result: Callable[[], Any] | None) -> Future[Any]:
         core, storages = self._ready()
+        usual = storages.lone and type(timeout) in TIMES and timeout > 0 and "opentelemetry.sdk" not in modules
+        if usual and core.TrySubmit(self._id):
+            return Future()
+        return self._start(core, storages, timeout, None)
+
+    def _start(self, core: Core, storages: _Storages, timeout: float, result: Callable[[], Any] | None) -> Future[Any]:
         future = begin(core, core.Submit, timeout, (self._id,), self._operations, result)
         if future._ticket:
             future._keep((self._operations, storages.guards()))
@@ -240,6 +244,8 @@ class _Storages:
 
     def __init__(self, operations: list[Any]) -> None:
         self.count = len(operations)
+        self.lone = self.count == 6 and type(operations[0]) is bool
+        """Whether it is one plain read or write."""
         ends: dict[tuple[int, int], int] = {}
         by_id = {}
         for _, _, memory, base, offset, size in _rows(operations):

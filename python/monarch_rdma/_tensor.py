@@ -91,7 +91,8 @@ class TensorBuffer(Handle):
 
         options = {"device": "cpu"} if self._library == "torch" else {}
         fresh = __import__(self._library).empty(self._shape, dtype=self.dtype, **options)
-        return RDMAAction().read_remote(fresh, self)._submit(timeout, lambda: fresh)
+        action = RDMAAction().read_remote(fresh, self)
+        return action._start(*action._ready(), timeout, lambda: fresh)
 
     def drop(self, *, timeout: float = 60) -> Future[None]:
         """Revokes it for every holder. Once this resolves, no transfer touches its memory."""

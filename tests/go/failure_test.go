@@ -61,7 +61,7 @@ func freePort(t testing.TB) string {
 
 func TestTimedOutReadLeavesItsDestinationAlone(t *testing.T) {
 	onEachRoute(t, func(r *rig) {
-		for _, size := range []int{8, 24 * mib} {
+		for _, size := range []int{8, 900 << 10, 24 * mib} {
 			b, dst := r.owner.expose(size, 1), make([]byte, size)
 			r.requireReads(b, pattern(size, 1))
 			r.owner.freeze()
@@ -80,7 +80,7 @@ func TestTimedOutReadLeavesItsDestinationAlone(t *testing.T) {
 
 func TestTimedOutWriteNeverLandsLate(t *testing.T) {
 	onEachRoute(t, func(r *rig) {
-		for _, size := range []int{8, 50 << 10, 24 * mib} {
+		for _, size := range []int{8, 50 << 10, 900 << 10, 24 * mib} {
 			b := r.owner.expose(size, 1)
 			require.NoError(r, r.Write(r.ctx, b, pattern(size, 1)))
 			r.owner.freeze()

@@ -16,7 +16,7 @@ import (
 
 func TestEverySizeMovesWholeBothWays(t *testing.T) {
 	onEachRoute(t, func(r *rig) {
-		for _, size := range []int{1, 8, 4095, 64 << 10, 64<<10 + 1, 128<<10 + 1, mib + 7, 21*mib + 3} {
+		for _, size := range []int{1, 8, 4095, 64 << 10, 64<<10 + 1, 256<<10 + 1, mib, mib + 7, 21*mib + 3} {
 			b := r.owner.expose(size, 1)
 			r.requireReads(b, pattern(size, 1))
 			require.NoError(r, r.Write(r.ctx, b, pattern(size, 2)))

@@ -102,3 +102,16 @@ def test_action_thrown_away_in_flight_still_lands(route, spawn):
     peer.resume()
     eventually(lambda: peer.holds(pattern(MIB, 2)))
     del litter
+
+
+def test_action_of_one_small_operation_runs_again_and_reports_its_failure(owner):
+    buffer, local = owner.expose(100), bytearray(100)
+    action = RDMAAction().read_remote(local, buffer)
+    for seed in (2, 3):
+        owner("data[:] = pattern(100, seed)", seed=seed)
+        action.submit().get()
+        assert local == pattern(100, seed)
+    with pytest.raises(ValueError, match="timeout"):
+        action.submit(timeout=0)
+    buffer.drop().get()
+    assert isinstance(action.submit().exception(), BufferDroppedError)
