@@ -25,4 +25,15 @@ find_headers() {
 	done
 }
 
-install_linter() { GOBIN=$PWD/_build/bin go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.12.2; }
+# conda_forge NAME PACKAGE installs into _build/NAME.
+conda_forge() { [[ -d _build/$1 ]] || micromamba create --quiet --yes --prefix "$PWD/_build/$1" --channel conda-forge "$2" >/dev/null; }
+
+lint_go() {
+	local version=2.12.2
+	if command -v micromamba >/dev/null; then
+		conda_forge linter golangci-lint=$version
+	else
+		GOBIN=$PWD/_build/linter/bin go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$version
+	fi
+	_build/linter/bin/golangci-lint run
+}

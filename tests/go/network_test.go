@@ -154,8 +154,11 @@ func TestThirtyTwoProcessesMakeFirstContactAtOnce(t *testing.T) {
 		var all []*process
 		var buffers []rdma.Buffer
 		var want []uint32
-		for seed := range uint64(32) {
-			// One rail each, since every queue pair costs an emulated device dearly.
+		count := uint64(32)
+		if testing.Short() { // every queue pair costs an emulated device dearly
+			count = 10
+		}
+		for seed := range count {
 			all = append(all, startProcess(r, r.route, "MONARCH_RDMA_MAX_NICS_PER_BUFFER=1"))
 			buffers, want = append(buffers, all[seed].expose(1000, seed)), append(want, crc32.ChecksumIEEE(pattern(1000, seed)))
 		}

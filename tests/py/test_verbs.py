@@ -1,7 +1,6 @@
 """The cache of local registrations, on the devices of the emulated guest."""
 
 import gc
-import os
 import subprocess
 import weakref
 
@@ -20,8 +19,8 @@ def registrations():
     return _native.load().Registrations()
 
 
-def regions():
-    return subprocess.check_output(["rdma", "resource", "show", "mr"]).count(b" pid %d " % os.getpid())
+def regions(size):
+    return subprocess.check_output(["rdma", "resource", "show", "mr"]).count(b" mrlen %d " % size)
 
 
 def test_backend_is_ibverbs_and_nothing_warns():
@@ -43,18 +42,17 @@ def test_debug_prints_each_devices_attributes():
 def test_views_register_once_and_the_cache_keeps_nothing_alive(owner, library):
     buffer, local = owner.expose(1000), library.zeros(10_000, dtype=library.uint8)
     buffer.read_into(bytearray(1000)).get()
-    gc.collect()  # of earlier tests' tensors
-    before, held = registrations(), regions()
+    before, held = registrations(), regions(10_000)
     for at in range(0, 10_000, 1000):
         buffer.read_into(local[at : at + 1000]).get()
         buffer.write_from(local[at : at + 1000]).get()
     RDMAAction().read_remote(local[:1000], buffer).submit().get()
     assert bytes(local.tolist()) == pattern(1000) * 10
-    assert (registrations(), regions()) == (before + 1, held + 1)
+    assert (registrations(), regions(10_000)) == (before + 1, held + 1)
 
     alive = weakref.ref(local.untyped_storage() if library is torch else local)
     del local
-    assert (alive(), regions()) == (None, held)
+    assert (alive(), regions(10_000)) == (None, held)
 
 
 def contents(tensor):
