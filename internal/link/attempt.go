@@ -36,8 +36,9 @@ type attempt struct {
 	likely  bool
 	encrypt bool
 
-	stream *Stream // set once connected, and closed if err is set
-	err    error
+	stream  *Stream // set once connected, and closed if err is set
+	err     error
+	stalled bool // it had no answer because this process was not running
 }
 
 // run sets no limit on the wait for the welcome: a frozen owner's kernel
@@ -45,9 +46,12 @@ type attempt struct {
 func (a *attempt) run(ctx context.Context) error {
 	connecting, cancel := context.WithTimeout(ctx, connectTimeout)
 	defer cancel()
+	start := time.Now()
 	s, err := a.connect(connecting)
 	if err != nil {
 		if connecting.Err() != nil {
+			// A unix socket answers at once, and a timer is not this late, unless this process was held up.
+			a.stalled = ctx.Err() == nil && (a.address == unixName || time.Since(start) > connectTimeout+time.Second/2)
 			return errNoAnswer
 		}
 		return err
@@ -123,7 +127,7 @@ func (a *attempt) absent() bool {
 
 // interrupted reports whether something is there that may answer next time.
 func (a *attempt) interrupted() bool {
-	return errors.Is(a.err, unix.EBUSY) || a.stream != nil && !a.absent()
+	return a.stalled || errors.Is(a.err, unix.EBUSY) || a.stream != nil && !a.absent()
 }
 
 func (a *attempt) name() string {

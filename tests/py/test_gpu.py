@@ -21,7 +21,8 @@ from monarch_rdma import (
     TensorBuffer,
     _native,
 )
-from support import MIB, in_fork, pattern, read
+from support import MIB, in_fork, pattern, read, run
+from test_engines import ANYWHERE, CONTAINED
 
 SET_UP = "import random, torch; from gpus import *; from layouts import *; quietly()"
 EXPOSE = "data = on(device, size, seed); buffer = RDMABuffer(data, **options); buffer"
@@ -282,6 +283,29 @@ def test_forked_child_reads_its_parents_gpu_and_is_told_that_it_has_none(route):
 
     with RDMABuffer(local) as buffer:
         assert in_fork(child)
+
+
+RAY = """
+import ray, monarch_rdma.ray
+from gpus import contents, on
+from support import pattern
+
+monarch_rdma.ray.register()
+ray.init(num_cpus=2, num_gpus=1, include_dashboard=False)
+
+@ray.remote(num_gpus=0.5)
+class Actor:
+    @ray.method(tensor_transport="monarch_rdma")
+    def make(self): return on("cuda:0", 5000)
+    def check(self, got): return got.device.type, contents(got) == pattern(5000)
+
+source, sink = Actor.remote(), Actor.remote()
+print(ray.get(sink.check.remote(source.make.remote())))
+"""
+
+
+def test_ray_keeps_a_tensor_on_the_gpu(two_hosts):
+    assert "('cuda', True)" in run(*two_hosts[0].wrapper, *CONTAINED, "-c", RAY, env=ANYWHERE).stdout
 
 
 def test_staging_warns_once_each_way_and_the_direct_paths_never(owner, route, spawn):
