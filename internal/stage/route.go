@@ -124,9 +124,10 @@ func (r *route) moveFromHost(ctx context.Context, job *transport.Job, pieces []t
 		staged = slices.DeleteFunc(staged, func(op transport.Op) bool { return pieces[op.Index].Err != nil || len(op.Local) == 0 })
 		if len(staged) > 0 {
 			for i, failure := range c.move(ctx, job.Kind, job.Offers&s.offers, 0, staged) {
-				if pieces[i].Err = failure; lost(failure) {
+				if lost(failure) { // which says nothing of the piece's own buffer
 					return link.ErrHungUp
 				}
+				pieces[i].Err = failure
 			}
 		}
 		if job.Kind == wire.Write {
