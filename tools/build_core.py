@@ -36,12 +36,13 @@ def build(output: Path) -> None:
         _adjust(work)
         shutil.copy(ROOT / "tools/limited_api.h", work / "Python.h")
         (work / "real").symlink_to(include)  # a flag instead would keep Go from using its cache
-        shutil.copy(ROOT / "tools/arguments.h", work)
+        for name in ("arguments.h", "monitor.c"):
+            shutil.copy(ROOT / "tools" / name, work)
         (work / "exports.map").write_text("{ global: PyInit__core; local: *; };\n")
         run("go", "tool", "goimports", "-w", "core.go")
         run("go", "tool", "cgo", "-exportheader", "core_go.h", "--", "-I.", "core.go")
         run(sys.executable, "build.py")
-        link = f"-s -w '-extldflags=\"-Wl,--version-script={work}/exports.map\"'"
+        link = f"-s -w '-extldflags=\"-Wl,--wrap=pthread_create,--version-script={work}/exports.map\"'"
         go_build = ("go", "build", "-trimpath", "-buildvcs=false", "-buildmode=c-shared")
         run(*go_build, f"-ldflags={link}", "-o", "core.so")
         output.parent.mkdir(parents=True, exist_ok=True)

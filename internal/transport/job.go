@@ -68,6 +68,7 @@ type Job struct {
 	mu       sync.Mutex
 	next     int    // the first operation that is not wholly cut
 	skip     uint64 // how much of it is
+	taken    uint64 // bytes cut in all
 	open     int    // cuts not yet settled
 	cause    error
 	failures map[*Op]Failure
@@ -88,12 +89,19 @@ func (j *Job) Cut(pieces []Piece, size uint64, count int) (_ []Piece, more bool)
 	for ; j.next < len(j.Ops) && size > 0 && count > 0; count-- {
 		op := &j.Ops[j.next]
 		piece := Piece{Op: op, At: j.next, Skip: j.skip, Size: min(op.Remote.Size-j.skip, size)}
-		pieces, size = append(pieces, piece), size-piece.Size
+		pieces, size, j.taken = append(pieces, piece), size-piece.Size, j.taken+piece.Size
 		if j.skip += piece.Size; j.skip == op.Remote.Size {
 			j.next, j.skip = j.next+1, 0
 		}
 	}
 	return pieces, j.next < len(j.Ops)
+}
+
+// Uncut returns how many bytes have yet to be cut, at most.
+func (j *Job) Uncut() uint64 {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return j.Size - j.taken
 }
 
 // Settle records the outcome of one Cut, whose memory is no longer in use.

@@ -44,9 +44,20 @@ func (c *conn) copy(kind wire.Kind, call *call) error {
 }
 
 func (c *conn) move(kind wire.Kind, call *call, todo []leased) error {
-	if kind == wire.Read && len(todo) == 1 && c.readByPulse(&todo[0]) {
+	if c.file == nil || len(todo) != 1 || todo[0].Size > maxFiled {
+		return c.moveByPid(kind, call, todo)
+	}
+	if c.file.move(kind, &todo[0]) {
 		return nil
 	}
+	err := c.moveByPid(kind, call, todo)
+	if kind == wire.Write && err == nil && todo[0].Err == nil && todo[0].Size > 0 {
+		c.file.wrote(&todo[0])
+	}
+	return err
+}
+
+func (c *conn) moveByPid(kind wire.Kind, call *call, todo []leased) error {
 	for i := 0; kind == wire.Read && i < len(todo); i++ {
 		safe.Populate(todo[i].Local())
 	}
@@ -71,17 +82,6 @@ func (c *conn) move(kind wire.Kind, call *call, todo []leased) error {
 		}
 	}
 	return nil
-}
-
-// readByPulse tries a small read without the canary.
-func (c *conn) readByPulse(piece *leased) bool {
-	first, err := c.directory.entry(0)
-	if err != nil || piece.Size == 0 || piece.Size > transport.InlineSize || !first.pulse.beats() {
-		return false
-	}
-	local := []unix.Iovec{{Base: &piece.Local()[0], Len: piece.Size}}
-	n, err := unix.ProcessVMReadv(c.pid, local, []unix.RemoteIovec{{Base: piece.address, Len: int(piece.Size)}}, 0)
-	return err == nil && uint64(n) == piece.Size && first.pulse.beats()
 }
 
 // check does for the owner what it would do for a request over a socket.

@@ -78,6 +78,7 @@ func (c *conn) handshake() (err error) {
 	if err := c.probe(); err != nil {
 		return err
 	}
+	c.file = openMemFile(c.pid, c.canary, c.secret)
 	if _, err := c.stream.Write(c.secret[:]); err != nil {
 		return err
 	}

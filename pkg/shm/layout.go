@@ -34,8 +34,7 @@ type entry struct {
 	size    uint64
 	key     wire.Key
 	access  uint64
-	pulse   pulse // in the first entry only, and always
-	_       [12]byte
+	_       [16]byte
 }
 
 const (

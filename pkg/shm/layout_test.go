@@ -13,7 +13,6 @@ func TestSharedLayoutMatchesVersion1(t *testing.T) {
 	assert.Equal(t, []uintptr{0, 8, 16, 24, 40, 64}, []uintptr{
 		unsafe.Offsetof(e.id), unsafe.Offsetof(e.address), unsafe.Offsetof(e.size), unsafe.Offsetof(e.key), unsafe.Offsetof(e.access), unsafe.Sizeof(e),
 	})
-	assert.EqualValues(t, 48, unsafe.Offsetof(e.pulse))
 	b := new(board)
 	assert.Equal(t, []uintptr{0, 4096, 4, 4096, 65 * 4096}, []uintptr{
 		unsafe.Offsetof(b.taken), unsafe.Offsetof(b.leases), unsafe.Offsetof(b.leases[0].slots), unsafe.Sizeof(lease{}), unsafe.Sizeof(*b),

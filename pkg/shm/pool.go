@@ -17,6 +17,8 @@ const (
 	// a drop. Below minCall, another thread costs more than it saves.
 	minCall = 128 << 10
 	maxCall = 4 << 20
+	// Calls shrink to tailCall as a job ends, so that its copiers finish together.
+	tailCall = 512 << 10
 	// attention is how long one copier stays awake for the next job.
 	attention = 50 * time.Microsecond
 )
@@ -117,8 +119,9 @@ func (p *pool) sit(next func() *transport.Job) {
 func (p *pool) copyOnce(job *transport.Job) {
 	shares := 2 * p.seats
 	call := calls.Get().(*call)
-	call.pieces = p.queue.Cut(job, call.pieces[:0],
-		min(max(job.Size/uint64(shares), minCall), maxCall), min(max(len(job.Ops)/shares, 64), maxPieces))
+	size := min(max(job.Size/uint64(shares), minCall), maxCall)
+	size = min(size, max(job.Uncut()/uint64(shares), tailCall)&^(minCall-1))
+	call.pieces = p.queue.Cut(job, call.pieces[:0], size, min(max(len(job.Ops)/shares, 64), maxPieces))
 	p.mu.Unlock()
 	defer p.mu.Lock()
 	finish(job, call)

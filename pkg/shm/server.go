@@ -16,8 +16,7 @@ import (
 // Server is the owner's side for holders that may trace it.
 type Server struct {
 	*leases
-	canary    *canary
-	stopPulse func()
+	canary *canary
 }
 
 // NewServer returns a server with an empty directory.
@@ -26,21 +25,16 @@ func NewServer() (*Server, error) {
 	if err != nil {
 		return nil, err
 	}
-	var c *canary
-	first, err := l.directory.entry(0)
-	if err == nil {
-		c, err = mapCanary()
-	}
+	c, err := mapCanary()
 	if err != nil {
 		l.directory.close()
 		return nil, err
 	}
-	return &Server{l, c, first.pulse.start()}, nil
+	return &Server{l, c}, nil
 }
 
 // Close frees the server, once its regions are released and its streams ended.
 func (s *Server) Close() {
-	s.stopPulse()
 	s.directory.close()
 	s.canary.close()
 }

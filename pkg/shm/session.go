@@ -22,6 +22,7 @@ type session struct {
 	inUse     sync.RWMutex // shared by each copy, exclusive for freeing
 	directory *directory
 	board     *board
+	file      *memFile // nil unless the way is by pid, and /proc allows it
 }
 
 // A copier moves the pieces of a call. It returns only errors that break the
@@ -99,7 +100,10 @@ func (s *session) fail(cause error) {
 	if s.board != nil {
 		s.board.close()
 	}
-	s.directory, s.board = nil, nil
+	if s.file != nil {
+		fd.Close(s.file.fd)
+	}
+	s.directory, s.board, s.file = nil, nil, nil
 	s.stream.Close()
 }
 

@@ -1,0 +1,66 @@
+package shm
+
+import (
+	"hash/maphash"
+	"strconv"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"monarch_rdma/internal/fd"
+	"monarch_rdma/internal/wire"
+)
+
+// maxFiled is where the file, which copies twice and a page at a time, stops being quicker.
+const maxFiled = 8 << 10
+
+// A memFile is an owner's /proc/PID/mem. The descriptor is tied to the address space
+// that it was opened on, and reads as empty after an exit or an exec. So a copy
+// through it needs no canary, and a small one takes half as long.
+type memFile struct {
+	fd int
+	// The file ignores a private mapping's protection, as a debugger has to. So it
+	// writes only where process_vm_writev lately has: these are hashes of such places.
+	writable [1024]atomic.Uint64
+}
+
+// openMemFile returns nil unless the file can be had, and has the owner's secret.
+func openMemFile(pid int, canaryAt uintptr, secret [len(canary{}.secret)]byte) *memFile {
+	file, err := fd.Open(func() (int, error) {
+		return unix.Open("/proc/"+strconv.Itoa(pid)+"/mem", unix.O_RDWR|unix.O_CLOEXEC, 0)
+	})
+	if err != nil {
+		return nil
+	}
+	var found [len(secret)]byte
+	if n, _ := unix.Pread(file, found[:], int64(canaryAt)); n != len(found) || found != secret {
+		fd.Close(file)
+		return nil
+	}
+	return &memFile{fd: file}
+}
+
+var placeSeed = maphash.MakeSeed()
+
+// place hashes a piece's buffer and pages.
+func place(piece *leased) uint64 {
+	start := uint64(piece.address)
+	return maphash.Comparable(placeSeed, [3]uint64{uint64(piece.Op.Remote.ID), start >> 12, (start + piece.Size - 1) >> 12})
+}
+
+// move reports whether it has moved the whole piece. If not, the usual call finds out why.
+func (f *memFile) move(kind wire.Kind, piece *leased) bool {
+	var n int
+	if kind == wire.Read {
+		n, _ = unix.Pread(f.fd, piece.Local(), int64(piece.address))
+	} else if hash := place(piece); f.writable[hash%uint64(len(f.writable))].Load() == hash {
+		n, _ = unix.Pwrite(f.fd, piece.Local(), int64(piece.address))
+	}
+	return n > 0 && uint64(n) == piece.Size
+}
+
+// wrote notes that process_vm_writev has written a piece.
+func (f *memFile) wrote(piece *leased) {
+	hash := place(piece)
+	f.writable[hash%uint64(len(f.writable))].Store(hash)
+}
