@@ -32,6 +32,11 @@ func (n *numbers) layout() rdma.Layout {
 	dims := n.one()
 	l.Shape, l.Strides = n.take(dims), n.take(dims)
 	l.Index = n.take(n.one())
+	for i, index := range l.Index {
+		if size := l.Shape[l.Dim]; -size <= index && index < 0 { // as in Python
+			l.Index[i] += size
+		}
+	}
 	return l
 }
 

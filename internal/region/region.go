@@ -11,7 +11,7 @@ import (
 
 // revokedBit shares a word with the lease count, so that taking a lease and
 // seeing that it is allowed are one step.
-const revokedBit = 1 << 62
+const revokedBit = 1 << 30
 
 // Region is one exposed buffer. Its exported fields never change.
 type Region struct {
@@ -22,7 +22,7 @@ type Region struct {
 	Access wire.Access
 	Offers wire.Routes
 
-	state     atomic.Int64
+	state     atomic.Int32
 	onRelease func(wire.BufferID)
 	released  chan struct{} // made by the first Drop, under Table.mu
 }

@@ -60,22 +60,40 @@ func (l *Layout) check(side string, size int, written bool) (shape []int64, err 
 	if l.Dim < 0 || l.Dim >= len(l.Shape) {
 		return nil, invalid("dim %d is out of range for a tensor of %d dimensions", l.Dim, len(l.Shape))
 	}
-	indexes := l.Index
-	if written {
-		indexes = slices.Clone(indexes)
-		slices.Sort(indexes)
-	}
-	for i, index := range indexes {
+	for _, index := range l.Index {
 		if index < 0 || index >= l.Shape[l.Dim] {
 			return nil, invalid("the %s index %d is out of range for a dimension of size %d", side, index, l.Shape[l.Dim])
 		}
-		if written && i > 0 && index == indexes[i-1] {
+	}
+	if written {
+		if index, ok := repeated(l.Index, l.Shape[l.Dim]); ok {
 			return nil, invalid("data race: the destination's index has %d twice", index)
 		}
 	}
 	shape = slices.Clone(l.Shape)
 	shape[l.Dim] = int64(len(l.Index))
 	return shape, nil
+}
+
+// repeated finds an index that is there twice. All are below limit.
+func repeated(indexes []int64, limit int64) (int64, bool) {
+	if limit/64 > 16*int64(len(indexes)) { // too sparse for a bit each
+		sorted := slices.Sorted(slices.Values(indexes))
+		for i := 1; i < len(sorted); i++ {
+			if sorted[i] == sorted[i-1] {
+				return sorted[i], true
+			}
+		}
+		return 0, false
+	}
+	seen := make([]uint64, limit/64+1)
+	for _, index := range indexes {
+		if seen[index/64]>>(index%64)&1 != 0 {
+			return index, true
+		}
+		seen[index/64] |= 1 << (index % 64)
+	}
+	return 0, false
 }
 
 func toFront(values []int64, dim int) []int64 {

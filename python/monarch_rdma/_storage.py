@@ -34,13 +34,13 @@ class Watcher:
     __slots__ = ("backing", "guards", "real", "storage")
 
     def __init__(self, storage: Any) -> None:
-        self.storage = weakref.ref(storage)
+        self.storage = storage  # a weak reference, which costs 80 bytes, once this may outlast its guards
         self.guards = 0
         self.real: Any = None  # owns the allocation while the storage only points at it
         self.backing: Backing | None = None
 
     def __call__(self, size: int) -> Any:
-        storage: Any = self.storage()
+        storage = self.storage() if isinstance(self.storage, weakref.ref) else self.storage
         if self.guards:
             return storage if size == storage.nbytes() else _refuse()
         self.backing = None  # even the same address will have new pages
@@ -64,6 +64,7 @@ def backing_of(storage: Any) -> int:
         return 0
     address, size, backing = storage.data_ptr(), storage.nbytes(), watcher.backing
     if backing is None or not backing.describes(address, size):
+        watcher.storage = weakref.ref(storage)
         watcher.backing = backing = Backing(address, size, gpu)
     return backing.id
 

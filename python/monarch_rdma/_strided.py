@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
-import operator
+import struct
 import sys
+from array import array as packed
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ._errors import UnsupportedTypeError
@@ -73,16 +75,24 @@ def _describe_array(array: Any, writable: bool) -> Strided:
     return Strided(span, below, array.shape, array.strides, dtype_name(array.dtype), array.itemsize, "numpy")
 
 
-def index_list(index: Any, size: int) -> list[int]:
-    """Checks a list, range, array or tensor of indexes, of which negative ones count from the end."""
+def index_list(index: Any) -> Sequence[int]:
+    """Takes a list, range, array or tensor of indexes, and gives 64-bit numbers that `pack` only has to copy."""
     try:
         listed = index.tolist() if hasattr(index, "tolist") else list(index)
-        if not isinstance(listed, list) or bool in (types := set(map(type, listed))):
+        if not isinstance(listed, list) or (listed and _is_bool(listed[0])):
             raise TypeError
-        numbers = listed if types == {int} else list(map(operator.index, listed))
-    except TypeError:
-        raise ValueError("an index is a flat list of integers, and not a mask or a single number") from None
-    lowest, highest = min(numbers, default=0), max(numbers, default=-1)
-    if lowest < -size or highest >= size:
-        raise ValueError(f"index {lowest if lowest < -size else highest} is out of range for a dimension of {size}")
-    return [i + size if i < 0 else i for i in numbers] if lowest < 0 else numbers
+        return packed("q", struct.Struct(f"{len(listed)}q").pack(*listed))
+    except (TypeError, struct.error):
+        raise ValueError("an index is a flat list of 64-bit integers, and not a mask or a single number") from None
+
+
+def _is_bool(value: Any) -> bool:
+    return isinstance(value, bool) or (hasattr(value, "dtype") and dtype_name(value.dtype) == "bool")
+
+
+def from_start(indexes: Sequence[int], size: int) -> list[int]:
+    """Checks indexes, of which negative ones count from the end. Go does so itself for a whole dimension."""
+    for index in indexes:
+        if not -size <= index < size:
+            raise ValueError(f"index {index} is out of range for a dimension of size {size}")
+    return [index % size for index in indexes]

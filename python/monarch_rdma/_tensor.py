@@ -13,7 +13,7 @@ from ._future import Future
 from ._handle import FORMAT, Handle, pack, unpack_state
 from ._memory import Location, is_plain, locate, storage_of
 from ._shards import Shard
-from ._strided import Strided, describe, dtype_name, dtype_named, index_list
+from ._strided import Strided, describe, dtype_name, dtype_named, from_start, index_list
 
 Addition = tuple[bytes, bytes | None, Location]
 """One call of Go's AddTensor: a handle, the details, and the local memory. A flat copy has no details."""
@@ -162,7 +162,7 @@ class TensorBuffer(Handle):
             raise ValueError(f"cannot index dim {dim} of shapes {local.shape} here and {self._shape} in the owner")
         dim %= len(self._shape)
         ours, theirs = (
-            range(shape[dim]) if index is None else index_list(index, shape[dim])
+            range(shape[dim]) if index is None else index_list(index)
             for index, shape in ((local_index, local.shape), (remote_index, self._shape))
         )
         shapes = [
@@ -170,6 +170,8 @@ class TensorBuffer(Handle):
         ]
         if shapes[0] != shapes[1]:
             raise ValueError(f"the shapes differ after indexing: {shapes[0]} here, and {shapes[1]} in the owner")
+        if not math.prod(shapes[0]) or any(s.shape[dim : dim + 1] != (self._shape[dim],) for s in self._shards):
+            ours, theirs = from_start(ours, local.shape[dim]), from_start(theirs, self._shape[dim])
         if not math.prod(shapes[0]):
             yield self._touch(read, local)
             return
@@ -196,10 +198,10 @@ def _addition(read: bool, local: Strided, shard: Shard, dim: int = -1, *indexes:
     """Pairs a shard with its box of the local tensor, which along an indexed `dim` is all of it."""
     offset = local.offset + sum(at * local.strides[d] for d, at in enumerate(shard.origin) if d != dim)
     shape = tuple(local.shape[d] if d == dim else n for d, n in enumerate(shard.shape))
-    details = [int(read)]
+    details = pack((read,))
     for side, (at, sizes, strides) in enumerate(
         ((offset, shape, local.strides), (shard.offset, shard.shape, shard.strides))
     ):
-        details += (at, local.itemsize, dim, len(sizes), *sizes, *strides)
-        details += (len(indexes[side]), *indexes[side]) if indexes else (-1,)
-    return shard.buffer._handle, pack(details), local.span
+        details += pack((at, local.itemsize, dim, len(sizes), *sizes, *strides, len(indexes[side]) if indexes else -1))
+        details += pack(indexes[side]) if indexes else b""
+    return shard.buffer._handle, details, local.span

@@ -6,6 +6,7 @@ import itertools
 import mmap
 import os
 import time
+from pathlib import Path
 
 import pytest
 
@@ -258,3 +259,12 @@ def test_encrypted_owner_and_holder(spawn):
     owner.kill()
     with pytest.raises(PeerUnreachableError):
         holder("read(b)")
+
+
+def test_only_gos_monitor_thread_has_a_long_timer_slack(owner):
+    owner.expose(8).read_into(bytearray(8)).get()
+    try:
+        slacks = [int(Path(f"/proc/{tid}/timerslack_ns").read_text()) for tid in os.listdir(f"/proc/{owner.pid}/task")]
+    except PermissionError:
+        pytest.skip("reading another thread's timer slack needs CAP_SYS_NICE")
+    assert sorted(slacks) == [slacks[0]] * (len(slacks) - 1) + [4_000_000]

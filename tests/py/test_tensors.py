@@ -110,7 +110,13 @@ def test_mistakes_are_found_at_the_call(owner):
         (lambda: remote.read_into(bytearray(96)), "bytearray"),
         (lambda: owner("TensorBuffer(np.ones((4, 3)), readonly=True)").write_from(local), "read-only"),
         (lambda: RDMAAction().read_remote(local, remote, src_index=[0, 1, 2, 4]), "index 4 is out of range"),
+        (lambda: RDMAAction().read_remote(local, remote, dst_index=[0, 1, 2, -5]), "index -5 is out of range"),
+        (lambda: RDMAAction().read_remote(local[:, :0], remote[:, :0], src_index=[0, 1, 2, 4]), "4 is out of range"),
+        (lambda: RDMAAction().read_remote(local, remote, src_index=[0, 1, 2, 2**63]), "64-bit integers"),
+        (lambda: RDMAAction().read_remote(local, remote, src_index=[0, 1, 2, 3.0]), "64-bit integers"),
+        (lambda: RDMAAction().read_remote(local, remote, src_index=list(np.ones(4, bool))), "mask"),
         (lambda: RDMAAction().read_remote(local, remote, dst_index=[0, 1, 1, 2]), "1 twice"),
+        (lambda: RDMAAction().read_remote(np.zeros((10**5, 3)), remote, dst_index=[9, 1, 9, 2]), "9 twice"),
         (lambda: RDMAAction().write_remote(remote, local, dst_index=[0, 3, -1, 2]), "3 twice"),
         (lambda: RDMAAction().read_remote(local, remote, src_index=[0]), "shapes differ"),
         (lambda: RDMAAction().read_remote(local, remote, src_index=[True] * 4), "mask"),
@@ -308,3 +314,13 @@ def test_pickles_of_version_1_open():
     assert (type(held), place, is_view) == (RDMABuffer, [(0, 0), (2, 3), 8, (4, 8)], False)
     with pytest.raises(ValueError, match="format version 2: upgrade"):
         pickle.loads(b"\x80\3" + stored(b"RDMASignal", b"(K\2t") + b".")
+
+
+def test_negative_indexes_reach_the_right_shard(owner):
+    top, bottom = (owner(f"TensorBuffer(np.arange({at}, {at} + 6).reshape(3, 2))") for at in (0, 6))
+    remote = top._with((6, 2), (top._shards[0], bottom._shards[0]._replace(origin=(3, 0))))
+    local = np.zeros((3, 2), int)
+    RDMAAction().read_remote(local, remote, src_index=[-1, -6, 3], dst_index=[-1, 0, 1]).submit().get()
+    assert local.tolist() == [[0, 1], [6, 7], [10, 11]]
+    with pytest.raises(ValueError, match="index 6 is out of range"):
+        RDMAAction().read_remote(local, remote, src_index=[0, 1, 6])
