@@ -1,35 +1,22 @@
-"""Runs each library in turn, in network and pid namespaces of its own, and prints the table."""
+"""Runs each case through each library in turn, and prints the table."""
 
 import argparse
 import json
-import os
 import shutil
 import subprocess
 import sys
-import tempfile
-import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 from . import report, ucx
 from .cases import CASES
 from .libraries import LIBRARIES
+from .runner import Runner
 
-PATIENCE = 90  # seconds for one case
 DELAYED = ["8 B read", "8 B write", "1 MiB read", "16 MiB read", "10,000 x 4 KiB read", "10,000 x 4 KiB write"]
-_ISOLATE = ["unshare", "--net", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]
-_INSIDE = """
-import os, socket, subprocess, sys
-subprocess.run("ip link set lo up".split(), check=True)
-socket.sethostname("localhost")
-if sys.argv[2] == "monarch":  # it refuses a host name that stands for a loopback address
-    subprocess.run("ip address add 198.51.100.1 dev lo".split(), check=True)
-    socket.sethostname("198.51.100.1")
-if sys.argv[3] == "delay":
-    __import__("peers.delay").delay.start()
-subprocess.run([sys.executable, "-m", *sys.argv[1:]])
-"""
 
 
 def version(name: str) -> str:
@@ -41,31 +28,28 @@ def version(name: str) -> str:
     return subprocess.check_output(["ucx_info", "-v"], text=True).partition("\n")[0].split()[-1]
 
 
-def run(name: str, route: str, variables: dict[str, str], cases: list[str], log: Any) -> dict[str, Any]:
-    """After a failure or a hang, the remaining cases get new processes."""
-    outcomes: dict[str, Any] = {}
-    while left := [case for case in cases if case not in outcomes]:
-        with tempfile.TemporaryDirectory() as scratch:
-            (path := Path(scratch, "results")).touch()
-            module, ordinary = "peers.ucx" if name == "ucx" else "peers.cases", os.geteuid() != 0
-            command = [*_ISOLATE, *["--map-root-user"] * ordinary, sys.executable, "-c", _INSIDE, module, name, route]
-            environment = os.environ | variables | {"TMPDIR": scratch, "HOME": scratch, "PYTHONPATH": os.getcwd()}
-            with subprocess.Popen([*command, path, *left], env=environment, stdout=log, stderr=log) as process:
-                why = _watch(process, path)
-            lines = [json.loads(line) for line in path.read_text().splitlines()]
-        outcomes |= {line["case"]: line.get("seconds") or line["error"] for line in lines}
-        if len(lines) < len(left) and not (lines and "error" in lines[-1]):
-            outcomes[left[len(lines)]] = why
-    return outcomes
+def variables_for(name: str, route: str) -> dict[str, str] | None:
+    """None if the library has no such route. On one host, one that has only TCP uses that."""
+    if name == "ucx":
+        return ucx.ROUTES.get(route)
+    routes = LIBRARIES[name].routes
+    return routes.get(route, routes.get("tcp"))
 
 
-def _watch(process: "subprocess.Popen[bytes]", path: Path) -> str:
-    while process.poll() is None:
-        if time.time() - path.stat().st_mtime > PATIENCE:
-            process.kill()
-            return f"no result within {PATIENCE} s"
-        time.sleep(0.5)
-    return "its process ended"
+def take_turns(names: list[str], route: str, cases: list[str], log: IO[str]) -> Iterator[tuple[str, str, float | str]]:
+    with ExitStack() as stack:
+        runners = {
+            name: stack.enter_context(closing(Runner(name, route, variables, log)))
+            for name in names
+            if (variables := variables_for(name, route)) is not None
+        }
+        for case in cases:
+            print(f"{route}: {case}", file=sys.stderr, flush=True)
+            for name, runner in runners.items():
+                if name != "ucx" or case in ucx.CASES:
+                    yield name, case, runner.measure(case)
+                if case == cases[-1]:
+                    runner.close()
 
 
 def main() -> None:
@@ -74,25 +58,21 @@ def main() -> None:
     parser.add_argument("--route", action="append", choices=list(report.TITLES), help="likewise")
     parser.add_argument("--case", action="append", choices=list(CASES), metavar="CASE", help="likewise")
     parser.add_argument("--out", type=Path, default=Path("_build/peers"), help="for results.json, chart.png and log")
-    arguments = parser.parse_args()
+    arguments, present = parser.parse_args(), []
     arguments.out.mkdir(parents=True, exist_ok=True)
+    for name in arguments.library or names:
+        try:
+            print(f"- {name} {version(name)}", flush=True)
+            present.append(name)
+        except ImportError as error:
+            print(f"- {name} did not run: {error}")
     results: report.Results = {route: {} for route in arguments.route or report.TITLES}
     with open(arguments.out / "log", "w") as log:
-        for name in arguments.library or names:
-            try:
-                print(f"- {name} {version(name)}", flush=True)
-            except ImportError as error:
-                print(f"- {name} did not run: {error}")
-                continue
-            routes = ucx.ROUTES if name == "ucx" else LIBRARIES[name].routes
-            for route, outcomes in results.items():
-                if (variables := routes.get("tcp" if route == "delay" else route)) is not None:
-                    print(f"running {name}, {route}", file=sys.stderr, flush=True)
-                    cases = [c for c in arguments.case or CASES if route != "delay" or c in DELAYED]
-                    cases = [c for c in cases if name != "ucx" or (c in ucx.CASES and route != "delay")]
-                    if cases:
-                        outcomes[name] = run(name, route, variables, cases, log)
-                    (arguments.out / "results.json").write_text(json.dumps(results, indent=1))
+        for route, libraries in results.items():
+            cases = [c for c in CASES if c in (arguments.case or CASES) and (route != "delay" or c in DELAYED)]
+            for name, case, outcome in take_turns(present, route, cases, log):
+                libraries.setdefault(name, {})[case] = outcome
+                (arguments.out / "results.json").write_text(json.dumps(results, indent=1))
     print("", *report.table(results), sep="\n")
     if results.keys() - {"delay"}:
         report.chart(results, arguments.out / "chart.png")

@@ -1,16 +1,9 @@
-"""Runs cases through one library: `python -m peers.cases LIBRARY ROUTE RESULTS CASE...`.
-
-Each result is a line of JSON in the file RESULTS. Every case ends by comparing the bytes.
-"""
+"""The cases. Every one ends by comparing the bytes."""
 
 from __future__ import annotations
 
 import itertools
-import json
-import os
-import sys
 import time
-import traceback
 from collections.abc import Callable
 from functools import partial
 from statistics import median, quantiles
@@ -31,6 +24,12 @@ class Cluster:
     def __init__(self, name: str, route: str) -> None:
         self._name, self._launch = name, launcher(name, route)
         self.owner, self._holders = self._launch(), list[Start]()
+
+    def measure(self, case: str) -> float:
+        took = CASES[case][1](self)
+        for wait in [node("allocate", [], 0) for node in (*self._holders, self.owner)]:  # for the next library's sake
+            wait()
+        return took
 
     def holders(self, count: int) -> list[Start]:
         while len(self._holders) < count:
@@ -118,23 +117,5 @@ CASES |= {
     "8 B read beside busy Python": (0, partial(plain, [8], False, method="repeat_beside_python")),
     "256 MiB read beside busy Python": (256 << 20, partial(plain, [256 << 20], False, method="repeat_beside_python")),
     "8 B read beside bulk, 99th percentile": (0, beside_bulk),
-    "8 readers together": (READERS * SHARE, readers),  # last, since idle processes of some libraries spin
+    "8 readers together": (READERS * SHARE, readers),  # last, since its idle processes would slow the rest
 }
-
-
-def main(name: str, route: str, path: str, *cases: str) -> None:
-    with open(path, "a", buffering=1) as results:
-        case = cases[0]
-        try:
-            cluster = Cluster(name, route)
-            for case in cases:
-                print(json.dumps({"case": case, "seconds": CASES[case][1](cluster)}), file=results)
-        except Exception as error:
-            traceback.print_exc()
-            said = f"{type(error).__name__}: {error}".strip().splitlines()[0]
-            print(json.dumps({"case": case, "error": said[:200]}), file=results)
-    os._exit(0)  # the pid namespace ends every other process
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -255,6 +255,6 @@ LIBRARIES: dict[str, type[Library]] = {
     "nixl": Nixl,
     "mooncake": Mooncake,
     "gloo": Gloo,
-    "monarch": Monarch,
     "ray": Ray,
+    "monarch": Monarch,  # last, since its turns are long enough for the machine's speed to change
 }

@@ -11,12 +11,6 @@ Results = dict[str, dict[str, dict[str, Any]]]
 """By route, library and case: seconds, or why there are none."""
 
 
-def on_route(results: Results, route: str) -> dict[str, dict[str, Any]]:
-    """On one host, a library that has only TCP uses that."""
-    libraries = results[route]
-    return libraries | {n: r for n, r in results.get("tcp", {}).items() if route == "host" and n not in libraries}
-
-
 def _shown(case: str, outcome: Any) -> str:
     if not isinstance(outcome, float):
         return "" if outcome is None else "failed"
@@ -25,8 +19,7 @@ def _shown(case: str, outcome: Any) -> str:
 
 
 def table(results: Results) -> Iterator[str]:
-    for route in results:
-        libraries = on_route(results, route)
+    for route, libraries in results.items():
         yield f"### {TITLES[route]}\n"
         yield f"| case | {' | '.join(libraries)} | our lead over the best from Python |"
         yield "| --- " * (len(libraries) + 2) + "|"
@@ -49,7 +42,7 @@ def chart(results: Results, path: str) -> None:
     drawing, routes = Figure(figsize=(10, 3.6), layout="constrained"), [r for r in ("host", "tcp") if r in results]
     names = list(dict.fromkeys(name for route in routes for name in results[route]))
     for axes, route in zip(drawing.subplots(1, len(routes), squeeze=False)[0], routes, strict=True):
-        libraries = on_route(results, route)
+        libraries = results[route]
         for at, name in enumerate(n for n in names if n in libraries):
             times = [libraries[name].get(case) for case in cases]
             rates = [CASES[c][0] / t / 1e9 if isinstance(t, float) else 0 for c, t in zip(cases, times, strict=True)]

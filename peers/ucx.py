@@ -1,8 +1,6 @@
-"""UCX's own benchmark, in C: `python -m peers.ucx ucx ROUTE RESULTS CASE...`. It cannot check the bytes."""
+"""UCX's own benchmark, in C. It cannot check the bytes."""
 
-import json
 import subprocess
-import sys
 import time
 
 from monarch_rdma._bench.sweep import name_of
@@ -13,9 +11,9 @@ ROUTES = {"host": {"UCX_TLS": "sm,self"}, "tcp": {"UCX_TLS": "tcp", "UCX_NET_DEV
 CASES = {f"{name_of(size)} {operation}": size for operation in ("read", "write") for size in SIZES}
 
 
-def seconds(case: str, port: int) -> float:
+def seconds(case: str) -> float:
     """For one transfer at a time. Its writes do not wait for the owner to see them."""
-    size = CASES[case]
+    size, port = CASES[case], 13337 + list(CASES).index(case)
     count, test = min(max((1 << 29) // size, 3), 5000), "ucp_get" if case.endswith("read") else "ucp_put_bw"
     command = ["ucx_perftest", *f"-p {port} -t {test} -s {size} -n {count} -w {count // 3} -O 1 -f -v".split()]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:
@@ -28,9 +26,3 @@ def seconds(case: str, port: int) -> float:
         finally:
             server.kill()
     raise RuntimeError(client.stdout + client.stderr)
-
-
-if __name__ == "__main__":
-    with open(sys.argv[3], "a", buffering=1) as results:
-        for port, case in enumerate(sys.argv[4:], 13337):
-            print(json.dumps({"case": case, "seconds": seconds(case, port)}), file=results)
