@@ -97,7 +97,7 @@ def beside_bulk(cluster: Cluster) -> float:
     small("refill", next(_seeds))()
     loading = bulk("repeat", 2.5)
     time.sleep(0.2)
-    took: list[float] = small("repeat", 2, 3, 10**6)()
+    took: list[float] = small("repeat", 2)()
     loading()
     cluster.check([small])
     return quantiles(took, n=100, method="inclusive")[-1]

@@ -57,10 +57,10 @@ class Node:
         self._move = self._library.prepare(token, self._tensors, write)
         self._move()
 
-    def repeat(self, seconds: float, least: int = 3, most: int = 5000) -> list[float]:
+    def repeat(self, seconds: float, least: int = 3) -> list[float]:
         took: list[float] = []
         clock, move, end = time.perf_counter, self._move, time.perf_counter() + seconds
-        while len(took) < least or (len(took) < most and clock() < end):
+        while len(took) < least or clock() < end:
             start = clock()
             move()
             took.append(clock() - start)

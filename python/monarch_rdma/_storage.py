@@ -40,7 +40,7 @@ class Watcher:
         self.backing: Backing | None = None
 
     def __call__(self, size: int) -> Any:
-        storage = self.storage() if isinstance(self.storage, weakref.ref) else self.storage
+        storage: Any = self.storage() if isinstance(self.storage, weakref.ref) else self.storage
         if self.guards:
             return storage if size == storage.nbytes() else _refuse()
         self.backing = None  # even the same address will have new pages
