@@ -31,6 +31,8 @@ const (
 	// The file is a page of two controls, and then the bytes of each direction.
 	page     = 4096
 	fileSize = page + 2*size
+	// longFrame is only reached by a transfer that would not stay in the cache.
+	longFrame = 3 << 20
 	// spinSpell is how long a side waits awake.
 	spinSpell = 100 * time.Microsecond
 )
@@ -208,8 +210,12 @@ func (r *Ring) Send(v *sock.Vector) (err error) {
 
 // Receive is [sock.Socket.Receive].
 func (r *Ring) Receive(v *sock.Vector) (err error) {
+	fill := v.CopyFrom
+	if v.Left(longFrame) == longFrame {
+		fill = v.SpillFrom
+	}
 	for err == nil && !v.Done() {
-		_, err = r.pass(&r.in, v.CopyFrom)
+		_, err = r.pass(&r.in, fill)
 	}
 	return err
 }

@@ -4,15 +4,21 @@ import (
 	"unsafe"
 
 	"monarch_rdma/internal/safe"
+	"monarch_rdma/internal/uncached"
 )
 
 // CopyTo moves the vector's next bytes into p with the CPU, and returns how many.
-func (v *Vector) CopyTo(p []byte) (int, error) { return v.copy(p, false) }
+func (v *Vector) CopyTo(p []byte) (int, error) { return v.copy(p, false, cached) }
 
 // CopyFrom moves p into the vector with the CPU, and returns how much of it that took.
-func (v *Vector) CopyFrom(p []byte) (int, error) { return v.copy(p, true) }
+func (v *Vector) CopyFrom(p []byte) (int, error) { return v.copy(p, true, cached) }
 
-func (v *Vector) copy(p []byte, filling bool) (n int, err error) {
+// SpillFrom is CopyFrom past the cache.
+func (v *Vector) SpillFrom(p []byte) (int, error) { return v.copy(p, true, uncached.Copy) }
+
+func cached(to, from []byte) int { return copy(to, from) }
+
+func (v *Vector) copy(p []byte, filling bool, move func(to, from []byte) int) (n int, err error) {
 	for n < len(p) && !v.Done() {
 		part := v.parts[v.next]
 		if part.Base == nil {
@@ -23,7 +29,7 @@ func (v *Vector) copy(p []byte, filling bool) (n int, err error) {
 		if filling {
 			to, from = memory, p[n:]
 		}
-		if safe.Touch(memory, filling, func() { copy(to, from) }) != nil {
+		if safe.Touch(memory, filling, func() { move(to, from) }) != nil {
 			return n, ErrFault
 		}
 		n += len(memory)

@@ -17,6 +17,7 @@ type call struct {
 	local  []unix.Iovec
 	remote []unix.RemoteIovec
 
+	long   bool         // its job is too long to stay in the cache
 	lone   transport.Op // an operation that has no job
 	pieces []transport.Piece
 	leased []leased
@@ -35,7 +36,7 @@ var calls = sync.Pool{New: func() any { return new(call) }}
 func (c *call) recycle() {
 	clear(c.local)
 	clear(c.pieces)
-	c.lone = transport.Op{}
+	c.long, c.lone = false, transport.Op{}
 	clear(c.leased[:min(len(c.pieces), cap(c.leased))])
 	calls.Put(c)
 }

@@ -19,6 +19,8 @@ const (
 	maxCall = 4 << 20
 	// Calls shrink to tailCall as a job ends, so that its copiers finish together.
 	tailCall = 512 << 10
+	// longJob is where a destination stops fitting in the cache.
+	longJob = 16 << 20
 	// attention is how long one copier stays awake for the next job.
 	attention = 50 * time.Microsecond
 )
@@ -119,6 +121,7 @@ func (p *pool) sit(next func() *transport.Job) {
 func (p *pool) copyOnce(job *transport.Job) {
 	shares := 2 * p.seats
 	call := calls.Get().(*call)
+	call.long = job.Size >= longJob
 	size := min(max(job.Size/uint64(shares), minCall), maxCall)
 	size = min(size, max(job.Uncut()/uint64(shares), tailCall)&^(minCall-1))
 	call.pieces = p.queue.Cut(job, call.pieces[:0], size, min(max(len(job.Ops)/shares, 64), maxPieces))

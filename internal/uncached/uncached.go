@@ -1,0 +1,25 @@
+// Package uncached copies to memory that will not be read soon. An ordinary store
+// first reads its line, which for a long transfer is a third of all the traffic.
+package uncached
+
+import "unsafe"
+
+const (
+	line = 64
+	// A block is four pages, which are copied side by side: the prefetcher follows one stream in each.
+	block = 4 * 4096
+)
+
+// Copy is the built-in copy for slices that do not overlap, past the cache where that is quicker.
+func Copy(to, from []byte) int {
+	size := min(len(to), len(from))
+	if !quicker || size < block+line {
+		return copy(to, from)
+	}
+	head := int(-uintptr(unsafe.Pointer(&to[0])) % line)
+	tail := size - (size-head)%block
+	copy(to[:head], from)
+	copyBlocks(to[head:tail], from[head:tail])
+	copy(to[tail:], from[tail:])
+	return size
+}
