@@ -26,8 +26,8 @@ import (
 )
 
 const (
-	size = 1 << 20 // of each direction: it has to stay in cache
-	step = 64 << 10
+	size = 4 << 20 // of each direction: more than a core's own cache, from which the other is slow to take lines
+	step = 256 << 10
 	// The file is a page of two controls, and then the bytes of each direction.
 	page     = 4096
 	fileSize = page + 2*size

@@ -141,6 +141,7 @@ func tune(fd int) error {
 		_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(silence/time.Millisecond))
 		if near.Addr().IsLoopback() {
 			unpace(fd)
+			narrow(fd)
 		}
 	}
 	return unix.SetNonblock(fd, false)
@@ -149,6 +150,17 @@ func tune(fd int) error {
 // unpace replaces a congestion control that paces, such as BBR, which on
 // loopback only adds timers. Reno is the one that any user may choose.
 func unpace(fd int) { _ = unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno") }
+
+// narrow keeps so few bytes on their way that the kernel's copy of them is still in the
+// cache when it is received. A path that has been given a delay needs its wide window.
+func narrow(fd int) {
+	const window, unsent, quick = 192 << 10, 64 << 10, 200 * time.Microsecond
+	info, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO)
+	if err == nil && time.Duration(info.Min_rtt)*time.Microsecond < quick {
+		_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, window)
+		_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, unsent)
+	}
+}
 
 func addrPort(sa unix.Sockaddr) netip.AddrPort {
 	switch sa := sa.(type) {
