@@ -14,12 +14,13 @@ def segments(pid="self"):
     return Path(f"/proc/{pid}/maps").read_text().count("monarch_rdma shared")
 
 
-@pytest.mark.parametrize("size", [1, 5 * MIB + 1])
+@pytest.mark.parametrize("size", [1, 5 * MIB + 1, 17 * MIB + 3])
 def test_shared_memory_moves_on_every_route_until_it_is_dropped(route, owner, size):
     buffer = owner(SHARE, size=size, options={})
     assert (buffer.transport, read(buffer)) == (route, pattern(size))
     buffer.write_from(pattern(size, 2)).get()
     assert owner.holds(pattern(size, 2))
+    assert read(buffer[size // 99 :]) == pattern(size, 2)[size // 99 :]
     assert read(owner("RDMABuffer(data[size // 2 :])")) == pattern(size, 2)[size // 2 :]
     buffer.drop().get()
     with pytest.raises(BufferDroppedError):
