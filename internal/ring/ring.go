@@ -210,10 +210,8 @@ func (r *Ring) Send(v *sock.Vector) (err error) {
 
 // Receive is [sock.Socket.Receive].
 func (r *Ring) Receive(v *sock.Vector) (err error) {
-	fill := v.CopyFrom
-	if v.Left(longFrame) == longFrame {
-		fill = v.SpillFrom
-	}
+	long := v.Left(longFrame) == longFrame
+	fill := func(window []byte) (int, error) { return v.CopyFrom(window, long) }
 	for err == nil && !v.Done() {
 		_, err = r.pass(&r.in, fill)
 	}

@@ -8,17 +8,13 @@ import (
 )
 
 // CopyTo moves the vector's next bytes into p with the CPU, and returns how many.
-func (v *Vector) CopyTo(p []byte) (int, error) { return v.copy(p, false, cached) }
+func (v *Vector) CopyTo(p []byte) (int, error) { return v.copy(p, false, false) }
 
 // CopyFrom moves p into the vector with the CPU, and returns how much of it that took.
-func (v *Vector) CopyFrom(p []byte) (int, error) { return v.copy(p, true, cached) }
+// For long, see [uncached.Copy].
+func (v *Vector) CopyFrom(p []byte, long bool) (int, error) { return v.copy(p, true, long) }
 
-// SpillFrom is CopyFrom past the cache.
-func (v *Vector) SpillFrom(p []byte) (int, error) { return v.copy(p, true, uncached.Copy) }
-
-func cached(to, from []byte) int { return copy(to, from) }
-
-func (v *Vector) copy(p []byte, filling bool, move func(to, from []byte) int) (n int, err error) {
+func (v *Vector) copy(p []byte, filling, long bool) (n int, err error) {
 	for n < len(p) && !v.Done() {
 		part := v.parts[v.next]
 		if part.Base == nil {
@@ -29,7 +25,7 @@ func (v *Vector) copy(p []byte, filling bool, move func(to, from []byte) int) (n
 		if filling {
 			to, from = memory, p[n:]
 		}
-		if safe.Touch(memory, filling, func() { move(to, from) }) != nil {
+		if safe.Touch(memory, filling, func() { uncached.Copy(to, from, long) }) != nil {
 			return n, ErrFault
 		}
 		n += len(memory)

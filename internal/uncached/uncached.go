@@ -10,10 +10,11 @@ const (
 	block = 4 * 4096
 )
 
-// Copy is the built-in copy for slices that do not overlap, past the cache where that is quicker.
-func Copy(to, from []byte) int {
+// Copy is the built-in copy for slices that do not overlap. If they are part of a long
+// transfer, it stores past the cache where that is quicker.
+func Copy(to, from []byte, long bool) int {
 	size := min(len(to), len(from))
-	if !quicker || size < block+line {
+	if !long || !quicker || size < block+line {
 		return copy(to, from)
 	}
 	head := int(-uintptr(unsafe.Pointer(&to[0])) % line)

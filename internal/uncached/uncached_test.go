@@ -20,7 +20,7 @@ func TestCopyEqualsTheBuiltIn(t *testing.T) {
 		want := bytes.Clone(got)
 		size := func() int { return max(random.IntN(5)*block+random.IntN(4*line)-2*line, 0) }
 		at, room, part := random.IntN(2*line), size(), from[random.IntN(2*line):][:size()]
-		require.Equal(t, copy(want[at:][:room], part), Copy(got[at:][:room], part))
+		require.Equal(t, copy(want[at:][:room], part), Copy(got[at:][:room], part, true))
 		require.True(t, bytes.Equal(want, got), "%d bytes into %d at %d", len(part), room, at)
 	}
 }
@@ -31,6 +31,6 @@ func TestAFaultInTheMiddleIsCaught(t *testing.T) {
 	defer func() { require.NoError(t, unix.Munmap(holed)) }()
 	require.NoError(t, unix.Mprotect(holed[2*block:3*block], unix.PROT_NONE))
 	whole := make([]byte, len(holed))
-	require.ErrorIs(t, safe.Touch(holed, true, func() { Copy(holed, whole) }), safe.ErrFault)
-	require.ErrorIs(t, safe.Touch(holed, false, func() { Copy(whole, holed) }), safe.ErrFault)
+	require.ErrorIs(t, safe.Touch(holed, true, func() { Copy(holed, whole, true) }), safe.ErrFault)
+	require.ErrorIs(t, safe.Touch(holed, false, func() { Copy(whole, holed, true) }), safe.ErrFault)
 }

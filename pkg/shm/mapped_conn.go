@@ -244,16 +244,12 @@ func (j mappedJob) copy(kind wire.Kind, call *call) error {
 		}
 		return e, remote, 0, err
 	}, func(todo []leased) error {
-		move := func(to, from []byte) int { return copy(to, from) }
-		if call.long {
-			move = uncached.Copy
-		}
 		for _, piece := range todo {
 			to, from := piece.Local(), piece.mapped[piece.Skip:][:piece.Size]
 			if kind == wire.Write {
 				to, from = from, to
 			}
-			if safe.Touch(piece.Local(), kind == wire.Read, func() { move(to, from) }) != nil {
+			if safe.Touch(piece.Local(), kind == wire.Read, func() { uncached.Copy(to, from, call.long) }) != nil {
 				piece.Err = transport.ErrLocalMemory
 			}
 		}
