@@ -218,3 +218,22 @@ func TestGPUFormatsMatchGolden(t *testing.T) {
 	assert.Equal(t, h, again)
 	assert.Equal(t, []Method{14, 15, 16, 17}, []Method{GatherMethod, ScatterMethod, BorrowMethod, ReturnMethod})
 }
+
+func TestValueAndRangesMatchGolden(t *testing.T) {
+	matches(t, unhex("feffffffffffffff"), int64(-2), ParseValue, func(v *int64, b []byte) []byte { return AppendValue(b, *v) })
+	small := "0700000002000000 a0a1a2a3a4a5a6a7a8a9aaabacadaeaf 0010000000000000 0800000000000000 "
+	ranges, err := ParseRanges(nil, unhex(small+small))
+	require.NoError(t, err)
+	want := Range{ID: goldenRange.ID, Key: goldenRange.Key, Offset: 4096, Size: 8}
+	assert.Equal(t, []Range{want, want}, ranges)
+}
+
+func TestRemainingNumbersAndLimitsKeepTheirMeaning(t *testing.T) {
+	assert.Equal(t, []Service{9, 10}, []Service{RelayService, IPCService})
+	assert.Equal(t, []Routes{16, 32}, []Routes{Relay, IPC})
+	assert.Equal(t, []Kind{1, 2}, []Kind{Read, Write})
+	assert.Equal(t, []Link{0, 1, 2}, []Link{InfiniBand, RoCE, EFA})
+	assert.Equal(t, []int{1, 9, 254, 255}, []int{Version, int(GPUFailed), Recall, SegmentFreed})
+	// A released peer sends up to these, and refuses more.
+	assert.Equal(t, []int{1000, 64 << 20, 1000, 2 << 20, 4096, 64}, []int{MaxRanges, MaxPayload, MaxAtomics, StageSize, MaxTable, MaxGPU})
+}

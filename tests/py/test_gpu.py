@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import monarch_rdma
+from engines import ANYWHERE, CONTAINED
 from gpus import LAST, contents, fill_slowly, moved, on, stall
 from layouts import random_view
 from monarch_rdma import (
@@ -22,7 +23,6 @@ from monarch_rdma import (
     _native,
 )
 from support import MIB, in_fork, pattern, read, run
-from test_engines import ANYWHERE, CONTAINED
 
 SET_UP = "import random, torch; from gpus import *; from layouts import *; quietly()"
 EXPOSE = "data = on(device, size, seed); buffer = RDMABuffer(data, **options); buffer"

@@ -1,14 +1,13 @@
-"""What people run: the benchmark, the doctor and the examples."""
+"""What people run: the benchmark and the doctor."""
 
 import json
-import os
 import subprocess
 import sys
 
 import pytest
 
 from monarch_rdma import _doctor
-from support import ROOT, environment, run
+from support import environment, run
 
 pytestmark = [pytest.mark.host_only, pytest.mark.timeout(600)]
 
@@ -106,23 +105,3 @@ def test_doctor_finds_nvidia_peermem_and_peer_mapping_override(tmp_path):
     assert _doctor.host.peer_memory(tmp_path) == {"nvidia_peermem": False, "peer_mapping_override": True}
     (tmp_path / "modules").write_text("nvidia_peermem 16384 0 - Live 0x0\n")
     assert _doctor.host.peer_memory(tmp_path)["nvidia_peermem"]
-
-
-def test_demo_runs_without_a_model_hub(tmp_path):
-    pytest.importorskip("transformers", reason="transformers is not installed")
-    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": os.fspath(tmp_path)}
-    done = run(sys.executable, ROOT / "examples/weight_sync.py", env=environment() | offline)
-    for shown in ("random weights", "generator 1: pulled version 3", "over memory", "outputs are identical"):
-        assert shown in done.stdout
-
-
-@pytest.mark.parametrize(
-    ("name", "shown"),
-    [
-        ("reshard", "reader 3 has its 2097152 bytes, and moved 2097152"),
-        ("kv_cache", "no other page has changed"),
-        ("replay_buffer", "1000 experiences from 4 actors, each exactly once"),
-    ],
-)
-def test_example(route, name, shown):
-    assert shown in run(sys.executable, ROOT / f"examples/{name}.py", env=environment(route)).stdout

@@ -1,0 +1,47 @@
+"""Golden pickles, as released code wrote them. The files in golden/ never change."""
+
+import json
+import pickle
+import sys
+from pathlib import Path
+
+import pytest
+
+from pickles import PROTOCOLS, facts, format_version, outline
+from releases import COMMITS, RELEASES, Release
+from support import run
+
+pytestmark = [pytest.mark.host_only, pytest.mark.timeout(900)]
+
+HERE = Path(__file__).parent
+GOLDEN = {path.stem: json.loads(path.read_text()) for path in sorted(HERE.glob("golden/*.json"))}
+SAMPLES = {f"{commit}-{name}": sample for commit, samples in GOLDEN.items() for name, sample in samples.items()}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_golden_pickle_means_what_it_meant_and_can_be_passed_on(name):
+    for protocol in PROTOCOLS:
+        thing = pickle.loads(bytes.fromhex(SAMPLES[name]["pickles"][str(protocol)]))
+        assert facts(thing) == SAMPLES[name]["facts"]
+        assert facts(pickle.loads(pickle.dumps(thing, protocol))) == SAMPLES[name]["facts"]
+
+
+@pytest.mark.parametrize("commit", GOLDEN)
+def test_golden_pickles_are_what_the_release_writes(commit):
+    def outlines(samples):
+        return {(name, p): outline(bytes.fromhex(s["pickles"][p])) for name, s in samples.items() for p in s["pickles"]}
+
+    written = outlines(json.loads(run(*Release(commit).wrapper, sys.executable, HERE / "pickles.py").stdout))
+    assert outlines(GOLDEN[commit]).items() <= written.items()
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=COMMITS)
+@pytest.mark.parametrize("kind", ["RDMASignal", "TensorBuffer", "StateDictBuffer"])
+def test_pickle_of_a_later_format_asks_for_an_upgrade(release, spawn, kind):
+    state = pickle.dumps((200, "who knows"), 2)[2:-1]
+    instance = pickle.GLOBAL + f"monarch_rdma\n{kind}\n".encode() + pickle.EMPTY_TUPLE + pickle.NEWOBJ
+    later = instance + state + pickle.BUILD + pickle.STOP
+    assert format_version(later) == 200
+    for holder in (spawn(wrapper=release.wrapper), spawn()):
+        with pytest.raises(ValueError, match="upgrade monarch_rdma"):
+            holder("pickle.loads(later)", later=later)
