@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
+	"fmt"
 	"net"
 	"net/netip"
 	"strconv"
@@ -36,7 +37,8 @@ type attempt struct {
 	likely  bool
 	encrypt bool
 
-	stream  *Stream // set once connected, and closed if err is set
+	ip      netip.Addr // what the address stood for, if that was found out
+	stream  *Stream    // set once connected, and closed if err is set
 	err     error
 	stalled bool // it had no answer because this process was not running
 }
@@ -69,7 +71,7 @@ func (a *attempt) run(ctx context.Context) error {
 	return err
 }
 
-func (a *attempt) connect(ctx context.Context) (s *sock.Socket, err error) {
+func (a *attempt) connect(ctx context.Context) (*sock.Socket, error) {
 	if ctx.Err() != nil {
 		return nil, errNoAnswer
 	}
@@ -86,11 +88,22 @@ func (a *attempt) connect(ctx context.Context) (s *sock.Socket, err error) {
 	}
 	ips, err := lookup(ctx, host)
 	for _, ip := range ips {
-		if s, err = sock.Dial(ctx, sock.Address{IP: netip.AddrPortFrom(ip, uint16(port))}); err == nil {
-			break
+		s, failure := sock.Dial(ctx, sock.Address{IP: netip.AddrPortFrom(ip, uint16(port))})
+		if failure == nil {
+			a.ip = ip
+			return s, nil
+		}
+		// Of a name's several addresses, report one where the owner may still be.
+		if err == nil || noRoute(err) || errors.Is(err, unix.ECONNREFUSED) && !noRoute(failure) {
+			a.ip, err = ip, failure
 		}
 	}
-	return s, err
+	return nil, err
+}
+
+// noRoute reports whether this host could not even send to an address.
+func noRoute(err error) bool {
+	return errors.Is(err, unix.ENETUNREACH) || errors.Is(err, unix.EADDRNOTAVAIL) || errors.Is(err, unix.EAFNOSUPPORT)
 }
 
 func (a *attempt) greet() error {
@@ -125,6 +138,10 @@ func (a *attempt) absent() bool {
 	return errors.Is(a.err, unix.ECONNREFUSED) || errors.Is(a.err, errOtherProcess)
 }
 
+// leadsHere reports whether the address leads back to this host, as docker0's
+// may, so that what happened there says nothing about another host.
+func (a *attempt) leadsHere() bool { return a.address == unixName || isOurs(a.ip) }
+
 // interrupted reports whether something is there that may answer next time.
 func (a *attempt) interrupted() bool {
 	return a.stalled || errors.Is(a.err, unix.EBUSY) || a.stream != nil && !a.absent()
@@ -135,4 +152,16 @@ func (a *attempt) name() string {
 		return "its unix socket"
 	}
 	return wire.Printable(a.address)
+}
+
+func (a *attempt) String() string {
+	switch {
+	case errors.Is(a.err, unix.ECONNREFUSED):
+		return a.name() + " refused the connection"
+	case errors.Is(a.err, errOtherProcess):
+		return a.name() + " is another process"
+	case errors.Is(a.err, errNoAnswer):
+		return a.name() + " did not answer"
+	}
+	return fmt.Sprintf("%s: %v", a.name(), a.err)
 }

@@ -2,17 +2,9 @@ package link
 
 import (
 	"context"
-	"errors"
-	"fmt"
-	"net/netip"
 	"slices"
-	"strings"
 	"time"
 
-	"golang.org/x/sys/unix"
-
-	"monarch_rdma/internal/fault"
-	"monarch_rdma/internal/fd"
 	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/wire"
 )
@@ -34,9 +26,6 @@ const (
 	// has refused: enough for a cloned machine that only seems to be this one.
 	lastCall = 500 * time.Millisecond
 )
-
-// ErrGone is wrapped by an error that shows the owner to have exited.
-var ErrGone = errors.New("it has exited")
 
 // Dial opens a stream to the owner, in the current epoch.
 //
@@ -156,61 +145,9 @@ func (p *Peer) note(winner *attempt, trouble error) {
 		return
 	}
 	p.reached = true
+	p.metHere = p.metHere || winner.stream.Unix || winner.ip.IsLoopback()
 	if !winner.stream.Unix {
 		p.known = winner.address
 	}
 	p.acknowledged.Store(max(p.acknowledged.Load(), winner.hello.Epoch))
-}
-
-// explain turns a lost race into one error, and says whether it is final.
-func (p *Peer) explain(attempts []*attempt) (final bool, err error) {
-	var reasons []string
-	var interrupted, silent, refused bool
-	for _, a := range attempts {
-		if fault.KindOf(a.err) == fault.Unavailable { // the owner itself said no
-			return true, a.err
-		}
-		if fd.Exhausted(a.err) {
-			return true, fault.Errorf(fault.Failed, "cannot connect to %s: %w", p.Owner, a.err)
-		}
-		reasons = append(reasons, a.String())
-		interrupted = interrupted || a.interrupted()
-		silent = silent || !a.absent() && !errors.Is(a.err, unix.ENETUNREACH) && !errors.Is(a.err, unix.EADDRNOTAVAIL)
-		refused = refused || a.absent() && !isOurs(a.address)
-	}
-	if len(attempts) == 0 {
-		reasons = []string{"it advertises no address"}
-	}
-	tried := strings.Join(reasons, "; ")
-	p.mu.Lock()
-	reached := p.reached
-	p.mu.Unlock()
-	switch {
-	case len(attempts) > 0 && attempts[0].likely && attempts[0].absent():
-		return true, fault.Errorf(fault.Unreachable, "cannot reach %s: %w (%s)", p.Owner, ErrGone, tried)
-	case refused && !silent:
-		return true, fault.Errorf(fault.Unreachable,
-			"cannot reach %s: %s. Either %w, or it runs behind NAT and needs rdma_advertise_host", p.Owner, tried, ErrGone)
-	}
-	return !reached && !interrupted, fault.Errorf(fault.Unreachable,
-		"cannot reach %s: %s. Check rdma_host and rdma_port there against the firewall; behind NAT, set rdma_advertise_host", p.Owner, tried)
-}
-
-// isOurs reports whether an address leads back to this host, as docker0's may,
-// so that a refusal there says nothing about another.
-func isOurs(address string) bool {
-	to, _ := netip.ParseAddrPort(address)
-	return to.Addr().IsLoopback() || len(interfaceAddresses(func(_ string, ip netip.Addr) bool { return ip == to.Addr() })) > 0
-}
-
-func (a *attempt) String() string {
-	switch {
-	case errors.Is(a.err, unix.ECONNREFUSED):
-		return a.name() + " refused the connection"
-	case errors.Is(a.err, errOtherProcess):
-		return a.name() + " is another process"
-	case errors.Is(a.err, errNoAnswer):
-		return a.name() + " did not answer"
-	}
-	return fmt.Sprintf("%s: %v", a.name(), a.err)
 }

@@ -26,6 +26,7 @@ type Peer struct {
 
 	mu      sync.Mutex
 	reached bool   // the owner has answered before
+	metHere bool   // on its unix socket or loopback, so it is not on a clone of this machine
 	known   string // the TCP address at which it last did
 	trouble error  // why the latest dial has not succeeded
 	control *Caller

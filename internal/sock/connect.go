@@ -1,7 +1,6 @@
 package sock
 
 import (
-	"context"
 	"net"
 	"net/netip"
 	"strconv"
@@ -84,39 +83,6 @@ func (s *Socket) Accept() (accepted *Socket, err error) {
 		return nil, err
 	}
 	return accepted.prepare(tune)
-}
-
-// Dial connects to the address.
-func Dial(ctx context.Context, to Address) (*Socket, error) {
-	family, sa := to.sockaddr()
-	s, err := create(family)
-	if err != nil {
-		return nil, err
-	}
-	stop := context.AfterFunc(ctx, s.Shutdown)
-	err = s.retry(unix.EPOLLOUT, func(fd int) error {
-		if to.IP.Addr().IsLoopback() {
-			unpace(fd)
-		}
-		switch err := unix.Connect(fd, sa); err {
-		case unix.EINPROGRESS, unix.EALREADY:
-			return unix.EAGAIN
-		case unix.EAGAIN: // a full backlog, which no event announces the end of
-			return unix.EBUSY
-		case unix.EISCONN:
-			return nil
-		default:
-			return err
-		}
-	})
-	if !stop() {
-		err = context.Cause(ctx)
-	}
-	if err != nil {
-		s.Close()
-		return nil, err
-	}
-	return s.prepare(tune)
 }
 
 // silence is how long a peer's kernel may acknowledge nothing before the

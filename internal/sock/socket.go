@@ -150,7 +150,7 @@ func (s *Socket) Shutdown() {
 // it is running, so none touches the caller's memory.
 func (s *Socket) Close() { s.close(false) }
 
-// Abort is Close, but discards what the kernel has not sent yet.
+// Abort is Close, but discards what the kernel has not sent yet, even on an accepted socket.
 func (s *Socket) Abort() { s.close(true) }
 
 func (s *Socket) close(discard bool) {
@@ -161,7 +161,7 @@ func (s *Socket) close(discard bool) {
 		return
 	}
 	if discard {
-		_ = unix.SetsockoptLinger(s.fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1})
+		_ = discardOnClose(s.fd)
 	}
 	unwatch(s.fd)
 	fd.Close(s.fd)

@@ -143,7 +143,8 @@ func (a *Action) runInner(ctx context.Context) error {
 }
 
 // Start is [Action.Run] without the wait, for the operations added so far.
-// Runs never overlap: a later one waits its turn, within its own timeout.
+// Runs never overlap: a later one waits its turn, within its own timeout. If it
+// times out or is cancelled before then, it sends nothing.
 func (a *Action) Start(timeout time.Duration) (*Transfer, error) { return a.start(timeout, false) }
 
 // TryRun is [Manager.TryRead] for an action of one small read or write. After false, use [Action.Start].

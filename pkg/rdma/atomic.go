@@ -88,8 +88,8 @@ func (a *Action) appendAtomic(to *[]atomics, h *wire.Handle, dst []byte, gpu *cu
 	a.count++
 }
 
-// runAtomics applies at once what this process can, and sends the rest. The
-// caller has a hold.
+// runAtomics applies at once what this process can, and sends the rest. After an
+// abort it only records their failures. The caller has a hold.
 func (t *Transfer) runAtomics(g atomics, allowed wire.Routes) {
 	var rest []atomicOp
 	for i := range g.all {
@@ -144,13 +144,19 @@ func (t *Transfer) applyHere(p *peer, op *atomicOp, allowed wire.Routes) bool {
 }
 
 func (t *Transfer) sendAtomics(ctx context.Context, p *peer, ops []atomicOp, allowed wire.Routes) {
-	if words := mappable(ops, allowed); words != nil { // whatever goes wrong here, the owner's CPU will do
+	if words := mappable(ops, allowed); words != nil && ctx.Err() == nil { // whatever goes wrong here, the owner's CPU will do
 		if _, conn, err := p.connect(ctx, choice{offers: wire.Mapped, allowed: allowed}); err == nil {
 			conn.(*shm.Mapped).Fetch(ctx, words)
 		}
 	}
 	ops = slices.DeleteFunc(ops, func(op atomicOp) bool { return ctx.Err() == nil && t.applyHere(p, &op, allowed) })
 	for batch := range slices.Chunk(ops, wire.MaxAtomics) {
+		if cause := context.Cause(ctx); cause != nil { // beginAtomics would send it regardless
+			for i := range batch {
+				t.settleAtomic(p, &batch[i], 0, 0, cause)
+			}
+			continue
+		}
 		e := t.beginAtomics(p, batch, allowed)
 		e.Finish(ctx, e.settle)
 	}

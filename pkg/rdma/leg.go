@@ -57,6 +57,9 @@ func (t *Transfer) dispatch(g group, c choice) {
 		return
 	}
 	t.spawn(func(ctx context.Context) []Failure {
+		if cause := context.Cause(ctx); cause != nil {
+			return t.failAll(g, cause)
+		}
 		route, conn, err := g.peer.connect(ctx, c)
 		if err != nil {
 			return t.failAll(g, err)
