@@ -17,11 +17,19 @@ import (
 	"time"
 
 	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/misspelt"
 	"monarch_rdma/internal/transport"
 	"monarch_rdma/pkg/rdma"
 )
 
-var manager, _ = rdma.NewManager(rdma.Settings{}) // the defaults are valid
+// manager starts with no variables, since Go's copy of the environment may be
+// stale. Python passes them to Configure.
+var manager = func() *rdma.Manager {
+	var s rdma.Settings
+	_ = s.ApplyEnvironment(func(string) string { return "" })
+	m, _ := rdma.NewManager(s) // the defaults are valid
+	return m
+}()
 
 func init() {
 	// A call from Python needs a P, and threads in long copies keep theirs for
@@ -32,8 +40,11 @@ func init() {
 	slog.SetDefault(slog.New(logForwarder{}))
 }
 
-// SettingNames lists the settings, separated by spaces.
-func SettingNames() string { return strings.Join(rdma.SettingNames(), " ") }
+// StrayVariables takes names of variables, and warns of those that only look like
+// settings. Both are one to a line.
+func StrayVariables(names string) string {
+	return strings.Join(misspelt.Variables(strings.Split(names, "\n"), rdma.SettingNames()), "\n")
+}
 
 // Configure applies settings and then environment variables, all or none.
 // Each argument is a JSON object of strings.

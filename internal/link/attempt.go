@@ -140,7 +140,12 @@ func (a *attempt) absent() bool {
 
 // leadsHere reports whether the address leads back to this host, as docker0's
 // may, so that what happened there says nothing about another host.
-func (a *attempt) leadsHere() bool { return a.address == unixName || isOurs(a.ip) }
+func (a *attempt) leadsHere() bool {
+	if literal, err := netip.ParseAddrPort(a.address); err == nil { // even if it was never dialled
+		return isOurs(literal.Addr().Unmap())
+	}
+	return a.address == unixName || isOurs(a.ip)
+}
 
 // interrupted reports whether something is there that may answer next time.
 func (a *attempt) interrupted() bool {

@@ -76,23 +76,27 @@ func (p *Peer) attempts(service wire.Service, paths Paths) (attempts []*attempt)
 		}
 	}
 	p.mu.Lock()
-	known := p.known
+	known, moved := p.known, p.moved
+	locals := slices.Concat(p.laterLocals, []string{p.Owner.Local})
+	addresses := slices.Concat(p.laterAddresses, p.Owner.Addresses)
 	p.mu.Unlock()
 	// A known address that is not local shows that the site was only a clone.
 	// Where it is not, a missing unix socket tells of an exit, whoever has taken
 	// the port since.
-	local := p.SameSite() && (known == "" || known == p.Owner.Local)
+	local := p.SameSite() && (known == "" || slices.Contains(locals, known))
 	if paths == UnixPath || local && (paths == AnyPath || !unixSocketExists(p.Owner.Instance)) {
 		add(unixName, true)
 	}
 	if paths&TCPPath != 0 {
 		if known != "" {
-			add(known, true)
+			add(known, !moved)
 		}
 		if p.SameSite() {
-			add(p.Owner.Local, true)
+			for _, address := range locals {
+				add(address, len(locals) == 1)
+			}
 		}
-		for _, address := range p.Owner.Addresses {
+		for _, address := range addresses {
 			add(address, false)
 		}
 	}
@@ -147,7 +151,7 @@ func (p *Peer) note(winner *attempt, trouble error) {
 	p.reached = true
 	p.metHere = p.metHere || winner.stream.Unix || winner.ip.IsLoopback()
 	if !winner.stream.Unix {
-		p.known = winner.address
+		p.known, p.moved = winner.address, false
 	}
 	p.acknowledged.Store(max(p.acknowledged.Load(), winner.hello.Epoch))
 }

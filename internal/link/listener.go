@@ -41,7 +41,8 @@ type Listener struct {
 	alias    wire.Alias
 	identity *tls.Config
 	services map[wire.Service]Service
-	doors    []*sock.Socket
+	local    *sock.Socket // the unix socket
+	tcp      tcpPorts
 	running  sync.WaitGroup
 
 	mu        sync.Mutex
@@ -64,25 +65,22 @@ func Listen(b Binding, services map[wire.Service]Service) (*Listener, error) {
 	if err != nil {
 		return nil, fault.Errorf(fault.Failed, "cannot listen on a unix socket: %w", err)
 	}
-	l.doors = append(l.doors, local)
-	if err := l.bind(b); err != nil {
+	l.local = local
+	if err := l.tcp.start(b, l.owner, func(s *sock.Socket) { l.spawn(func() { l.accept(s, false) }) }); err != nil {
 		l.Close()
 		return nil, err
 	}
-	for _, door := range l.doors {
-		l.spawn(func() { l.accept(door, door == local) })
-	}
+	l.spawn(func() { l.accept(local, true) })
 	return l, nil
 }
 
-// Owner describes this listener for handles.
-func (l *Listener) Owner() *wire.Owner { return l.owner }
+// Owner describes this listener for handles. Its addresses follow the host's.
+func (l *Listener) Owner() *wire.Owner { return l.tcp.owner.Load() }
 
 // Close ends every stream, and returns when their services have.
 func (l *Listener) Close() {
-	for _, door := range l.doors {
-		door.Close()
-	}
+	l.local.Close()
+	l.tcp.close()
 	l.mu.Lock()
 	for s := range l.open {
 		s.Shutdown()

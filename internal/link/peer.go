@@ -12,6 +12,7 @@ import (
 
 // Peer is one holder's standing with one owner.
 type Peer struct {
+	// Owner is from the first handle met. See [Peer.Learn] for the others.
 	Owner *wire.Owner
 	// Encrypts is set if either side wants TLS. Then nothing crosses a network without it.
 	Encrypts bool
@@ -21,6 +22,7 @@ type Peer struct {
 
 	epoch        atomic.Uint64
 	acknowledged atomic.Uint64 // the newest epoch that the owner has welcomed
+	lastLearned  atomic.Pointer[wire.Owner]
 	fencing      flight.Flight
 	calling      flight.Flight
 
@@ -31,6 +33,9 @@ type Peer struct {
 	trouble error  // why the latest dial has not succeeded
 	control *Caller
 	closed  bool
+	// What other handles have added to Owner.Local and Owner.Addresses, latest first.
+	laterLocals, laterAddresses []string
+	moved                       bool // one of them lacks the known address, so a refusal there proves nothing
 }
 
 // NewPeer connects nothing yet.

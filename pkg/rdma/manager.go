@@ -38,7 +38,8 @@ type Manager struct {
 	running   map[*Transfer]struct{} // those that outlived their call
 }
 
-// NewManager returns a manager that has opened nothing yet.
+// NewManager returns a manager that has opened nothing yet. The MONARCH_ variables win
+// over the settings. One that cannot work is an error, and an unknown one is logged.
 func NewManager(settings Settings) (*Manager, error) {
 	m := &Manager{running: map[*Transfer]struct{}{}}
 	m.verbs = verbs.NewHost(m.verbsOptions.Load)
@@ -47,7 +48,11 @@ func NewManager(settings Settings) (*Manager, error) {
 		wire.Mapped: mapping, wire.Memory: copying, wire.Verbs: verbs.NewDialer(m.verbs, transport.GPUs{}),
 		wire.Relay: tcp.NewRelayDialer(), wire.TCP: tcp.NewDialer(m.tcpOptions),
 	})
-	return m, m.Configure(settings)
+	if err := m.Configure(settings); err != nil {
+		return m, err
+	}
+	m.settings.Load().warnOfStrayVariables()
+	return m, nil
 }
 
 func (m *Manager) tcpOptions() tcp.Options {
@@ -59,8 +64,12 @@ func (m *Manager) tcpOptions() tcp.Options {
 func (m *Manager) Settings() Settings { return *m.settings.Load() }
 
 // Configure replaces the settings, from the next transfer and the next buffer
-// on. It refuses a change that can no longer take effect.
+// on. It refuses a change that can no longer take effect. The MONARCH_ variables
+// win, as in [NewManager].
 func (m *Manager) Configure(s Settings) error {
+	if err := s.obeyEnvironment(); err != nil {
+		return err
+	}
 	if err := s.check(); err != nil {
 		return err
 	}
@@ -110,7 +119,10 @@ func (m *Manager) log(level slog.Level, format string, args ...any) {
 }
 
 func (m *Manager) logWith(level slog.Level, message string, attrs ...slog.Attr) {
-	s := m.settings.Load()
+	m.settings.Load().log(level, message, attrs...)
+}
+
+func (s *Settings) log(level slog.Level, message string, attrs ...slog.Attr) {
 	if s.Debug {
 		fmt.Fprintln(os.Stderr, "monarch_rdma:", message)
 	}
@@ -173,5 +185,6 @@ func (m *Manager) peer(owner *wire.Owner) *peer {
 		m.committed = true
 		p, _ = m.peers.LoadOrStore(owner.Instance, newPeer(m, owner))
 	}
+	p.(*peer).Learn(owner)
 	return p.(*peer)
 }

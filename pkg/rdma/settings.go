@@ -10,11 +10,15 @@ import (
 	"time"
 
 	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/misspelt"
 	"monarch_rdma/pkg/verbs"
 )
 
 // Settings configure a [Manager]. The zero value is the defaults.
 // docs/settings.md describes each under the name in its comment.
+//
+// A setting's variable, such as MONARCH_RDMA_ENCRYPT, wins over its field. To have it
+// otherwise, see [Settings.ApplyEnvironment].
 type Settings struct {
 	DisableMemoryTransport bool // rdma_disable_memory_transport
 	DisableIbverbs         bool // rdma_disable_ibverbs
@@ -31,7 +35,7 @@ type Settings struct {
 	visibleGPUs        string
 
 	// These are fixed by the first buffer, which opens the listener.
-	Host          string // rdma_host
+	Host          string // rdma_host: such as "10.0.0.0/8", "eth0,ib0" or "^docker"
 	Port          string // rdma_port: a number, or a range such as "7000-7099"
 	AdvertiseHost string // rdma_advertise_host
 
@@ -43,6 +47,9 @@ type Settings struct {
 	Logger *slog.Logger
 	// Debug also prints the devices and every such line to standard error.
 	Debug bool
+
+	environmentApplied bool   // by the program, so a manager does not apply it again
+	strayVariables     string // warnings about that environment, one to a line
 }
 
 const (
@@ -95,7 +102,7 @@ func SettingNames() []string { return slices.Sorted(maps.Keys(setters)) }
 func (s *Settings) Set(name, text string) error {
 	set := setters[name]
 	if set == nil {
-		return invalid("unknown setting %q", name)
+		return invalid("%s", misspelt.Setting(name, SettingNames()))
 	}
 	changed := *s
 	if err := set(&changed, strings.TrimSpace(text)); err != nil {
@@ -105,23 +112,6 @@ func (s *Settings) Set(name, text string) error {
 		return err
 	}
 	*s = changed
-	return nil
-}
-
-// ApplyEnvironment takes each setting whose variable, MONARCH_ and its name in
-// capitals, is not blank; and Debug from MONARCH_DEBUG_RDMA. Pass [os.Getenv].
-func (s *Settings) ApplyEnvironment(getenv func(string) string) error {
-	for _, name := range SettingNames() {
-		variable := "MONARCH_" + strings.ToUpper(name)
-		if value := getenv(variable); strings.TrimSpace(value) != "" {
-			if err := s.Set(name, value); err != nil {
-				return invalid("%s in the environment: %w", variable, err)
-			}
-		}
-	}
-	s.visibleGPUs = cmp.Or(getenv("CUDA_VISIBLE_DEVICES"), s.visibleGPUs)
-	debug, err := parseBool(getenv("MONARCH_DEBUG_RDMA"), s.Debug)
-	s.Debug = debug || err != nil
 	return nil
 }
 
@@ -142,6 +132,7 @@ func (s *Settings) check() error {
 func (s *Settings) binding() (link.Binding, error) {
 	b, err := link.ParseBinding(s.Host, s.Port, s.AdvertiseHost)
 	b.Encrypt = s.Encrypt
+	b.Warn = func(err error) { s.log(slog.LevelWarn, err.Error()) }
 	return b, err
 }
 

@@ -12,6 +12,7 @@ from _thread import RLock
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, cast
 
+from . import _variables
 from ._errors import checked
 
 if TYPE_CHECKING:
@@ -45,6 +46,8 @@ def load() -> Core:
             _module.DescribeBytes(object.__basicsize__, bytes.__basicsize__ - 1)
             apply(_module, chosen, {k: v for k, v in os.environ.items() if k.startswith(("MONARCH_", "CUDA_"))})
             _ready = True
+            if _loads == 1:  # a fork does not repeat its parent's warnings
+                _variables.warn_of_strays(_module)
         return _module
 
 

@@ -34,12 +34,6 @@ def configured(**settings: object) -> Iterator[None]:
 def _change(settings: dict[str, str]) -> None:
     core = _native.load_if_possible()
     if core is not None:
-        known = core.SettingNames().split()
-        for name in settings.keys() - known:
-            import difflib
-
-            (nearest,) = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0)
-            raise ValueError(f"unknown setting {name!r}; did you mean {nearest!r}?")
         variables = ("CUDA_VISIBLE_DEVICES", *(f"MONARCH_{name.upper()}" for name in settings))
         _native.apply(core, settings, {name: os.environ.get(name, "") for name in variables})
         if _runtime.core:
@@ -57,6 +51,10 @@ def _as_text(name: str, value: object) -> str:
         return ""
     if isinstance(value, datetime.timedelta):
         return str(value.total_seconds())
+    if name == "rdma_host" and isinstance(value, (list, tuple)) and value:
+        if all(isinstance(item, (str, *addresses)) and item != "" for item in value):
+            return ",".join(map(str, value))
+        raise ValueError(f"{name} cannot be {value!r}: expected names of interfaces, addresses or subnets")
     if isinstance(value, (str, numbers.Real, *addresses)):
         return str(value)
     raise ValueError(f"{name} cannot be {value!r}: expected a string, a number or a boolean")

@@ -38,7 +38,7 @@ def test_unknown_setting_suggests_the_nearest():
         configure(allow_tcp_falback=True)
 
 
-@pytest.mark.parametrize("bad", [{"rdma_max_chunk_size_mb": 0}, {"rdma_port": "x"}, {"rdma_host": ["a"]}])
+@pytest.mark.parametrize("bad", [{"rdma_max_chunk_size_mb": 0}, {"rdma_port": "x"}, {"rdma_host": [1]}])
 def test_bad_value_is_named_and_changes_nothing(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         configure(rdma_allow_tcp_fallback=False, rdma_disable_ibverbs=True, **bad)
