@@ -181,7 +181,7 @@ func (r *Request) connect(ctx context.Context, backoff *link.Backoff) (err error
 	return nil
 }
 
-// maxWait bounds what an abandoned wait costs its owner.
+// maxWait bounds what a wait costs its owner if the holder is frozen, or if the owner is too old to hear a cancel.
 const maxWait = time.Minute
 
 // Wait returns a remote counter's value once it is at least atLeast. patience

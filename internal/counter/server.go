@@ -3,9 +3,10 @@
 package counter
 
 import (
-	"context"
+	"container/heap"
 	"encoding/binary"
 	"maps"
+	"math"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -59,7 +60,7 @@ type Server struct {
 	regions *region.Table
 
 	mu      sync.Mutex
-	waiters map[wire.BufferID]map[*waiter]struct{}
+	waiters map[wire.BufferID]*waiters // none is empty
 	gates   map[wire.BufferID]*gate
 
 	onGPU sync.Mutex // makes a copy out and back one step
@@ -67,11 +68,6 @@ type Server struct {
 	replying sync.Mutex
 	last     map[wire.HolderID]lastRequest
 	sweepAt  int
-}
-
-type waiter struct {
-	atLeast int64
-	wake    func(value int64, status wire.Status)
 }
 
 type lastRequest struct {
@@ -83,7 +79,7 @@ type lastRequest struct {
 // NewServer serves the counters among the regions.
 func NewServer(regions *region.Table) *Server {
 	return &Server{
-		regions: regions, waiters: map[wire.BufferID]map[*waiter]struct{}{},
+		regions: regions, waiters: map[wire.BufferID]*waiters{},
 		gates: map[wire.BufferID]*gate{}, last: map[wire.HolderID]lastRequest{},
 	}
 }
@@ -92,19 +88,19 @@ func NewServer(regions *region.Table) *Server {
 func (s *Server) Publish(*region.Region) error { return nil }
 
 // Revoke implements [region.Exporter]. It fails whoever is waiting.
-func (s *Server) Revoke(r *region.Region, _ time.Duration) bool {
-	s.mu.Lock()
-	waiters, g := s.waiters[r.ID], s.gates[r.ID]
-	delete(s.waiters, r.ID)
-	delete(s.gates, r.ID)
-	s.mu.Unlock()
-	for w := range waiters {
-		w.wake(0, wire.Unknown)
+func (s *Server) Revoke(batch []*region.Revocation) {
+	for _, r := range batch {
+		s.mu.Lock()
+		due, g := s.takeDue(r.ID, math.MaxInt64), s.gates[r.ID]
+		delete(s.gates, r.ID)
+		s.mu.Unlock()
+		for _, w := range due {
+			w.wake(0, wire.Unknown)
+		}
+		if g != nil {
+			g.close()
+		}
 	}
-	if g != nil {
-		g.close()
-	}
-	return true
 }
 
 // withWord checks a request for a word, and calls f under a lease.
@@ -158,40 +154,48 @@ func (s *Server) Apply(op *wire.Atomic) (old int64, status wire.Status) {
 }
 
 func (s *Server) announce(id wire.BufferID, value int64) {
-	var due []*waiter
 	s.mu.Lock()
-	for w := range s.waiters[id] {
-		if w.atLeast <= value {
-			due = append(due, w)
-			s.forget(id, w)
-		}
-	}
+	due := s.takeDue(id, value)
 	s.mu.Unlock()
 	for _, w := range due {
 		w.wake(value, wire.OK)
 	}
 }
 
-func (s *Server) forget(id wire.BufferID, w *waiter) (waiting bool) {
-	_, waiting = s.waiters[id][w]
-	if delete(s.waiters[id], w); len(s.waiters[id]) == 0 {
+// takeDue removes and returns the waiters that a value satisfies. The caller holds mu.
+func (s *Server) takeDue(id wire.BufferID, value int64) (due []*waiter) {
+	for all := s.waiters[id]; all != nil && all.Len() > 0 && (*all)[0].atLeast <= value; {
+		due = append(due, (*all)[0])
+		s.forget(id, (*all)[0])
+	}
+	return due
+}
+
+// forget reports whether w was still waiting. The caller holds mu.
+func (s *Server) forget(id wire.BufferID, w *waiter) bool {
+	if w.index < 0 {
+		return false
+	}
+	all := s.waiters[id]
+	heap.Remove(all, w.index)
+	if all.Len() == 0 {
 		delete(s.waiters, id)
 	}
-	return waiting
+	return true
 }
 
 // Watch has wake called once, perhaps now, when a counter reaches a value or is
 // dropped; unless cancel comes first and says so. wake must not block.
 func (s *Server) Watch(counter *wire.Range, atLeast int64, wake func(int64, wire.Status)) (cancel func() bool) {
-	w, value, id := &waiter{atLeast, wake}, int64(0), counter.ID
+	w, value, id := &waiter{atLeast: atLeast, wake: wake, index: -1}, int64(0), counter.ID
 	s.mu.Lock()
 	status := s.withWord(counter, false, func(word []byte) { value = Apply(word, new(wire.Atomic)) })
 	waits := status == wire.OK && value < atLeast
 	if waits {
 		if s.waiters[id] == nil {
-			s.waiters[id] = map[*waiter]struct{}{}
+			s.waiters[id] = new(waiters)
 		}
-		s.waiters[id][w] = struct{}{}
+		heap.Push(s.waiters[id], w)
 	}
 	s.mu.Unlock()
 	if !waits {
@@ -204,34 +208,44 @@ func (s *Server) Watch(counter *wire.Range, atLeast int64, wake func(int64, wire
 	}
 }
 
-// AnswerWait is the control method that waits for a value. If time runs out
+// AnswerWait is the [link.Handler] that waits for a value. If time runs out
 // first, its reply is empty.
-func (s *Server) AnswerWait(ctx context.Context, body []byte) (status wire.Status, reply []byte) {
+func (s *Server) AnswerWait(body []byte, reply func(wire.Status, []byte)) (cancel func() bool) {
 	request, err := wire.ParseWait(body)
 	if err != nil {
-		return wire.BadRequest, nil
+		reply(wire.BadRequest, nil)
+		return nil
 	}
-	ctx, stop := context.WithTimeout(ctx, time.Duration(request.Nanoseconds))
-	defer stop()
-	woken := make(chan struct{})
-	cancel := s.Watch(&request.Counter, request.AtLeast, func(value int64, outcome wire.Status) {
-		status, reply = outcome, wire.AppendValue(nil, value)
-		close(woken)
-	})
-	select {
-	case <-woken:
-	case <-ctx.Done():
-		if !cancel() {
-			<-woken
+	var stopWatching func() bool
+	var watching sync.WaitGroup // the timer may fire before stopWatching is set
+	watching.Add(1)
+	defer watching.Done()
+	timer := time.AfterFunc(time.Duration(request.Nanoseconds), func() {
+		watching.Wait()
+		if stopWatching() {
+			reply(wire.OK, nil)
 		}
+	})
+	stopWatching = s.Watch(&request.Counter, request.AtLeast, func(value int64, status wire.Status) {
+		timer.Stop()
+		reply(status, wire.AppendValue(nil, value))
+	})
+	return func() bool {
+		timer.Stop()
+		return stopWatching()
 	}
-	return status, reply
 }
 
 // Service applies atomics. A holder has one request open at a time, and repeats
 // it after a cut, so remembering the last reply applies each at most once.
 func (s *Server) Service() link.Service {
-	return link.Service{Fenced: true, Serve: func(stream *link.Stream) { link.AnswerInTurn(stream, s.answerAtomics) }}
+	return link.Service{Fenced: true, Tenure: link.Redialled, Serve: func(stream *link.Stream) {
+		link.AnswerInTurn(stream, func(request wire.Message) (wire.Status, []byte) {
+			stream.Busy()
+			defer stream.Idle()
+			return s.answerAtomics(request)
+		})
+	}}
 }
 
 func (s *Server) answerAtomics(message wire.Message) (_ wire.Status, reply []byte) {

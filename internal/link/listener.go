@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"monarch_rdma/internal/fault"
+	"monarch_rdma/internal/fd"
 	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/sock"
 	"monarch_rdma/internal/wire"
@@ -21,8 +22,8 @@ import (
 const (
 	// helloTimeout is how long a connection may take to say what it wants.
 	helloTimeout = 5 * time.Second
-	// Past maxStrangers that have not, the oldest is shown out. A real holder
-	// that this catches calls again.
+	// Past maxStrangers that have not, or a quarter of the process's descriptors, the
+	// oldest is shown out. A real holder that this catches calls again.
 	maxStrangers = 256
 )
 
@@ -33,6 +34,8 @@ type Service struct {
 	// Fenced is set if the streams carry writes. A holder's new epoch shuts its
 	// older ones down, and is acknowledged only after Serve has returned.
 	Fenced bool
+	// Tenure says whether the streams give way when descriptors are short.
+	Tenure Tenure
 }
 
 // Listener is an owner's one door, on TCP and on a unix socket.
@@ -44,10 +47,10 @@ type Listener struct {
 	local    *sock.Socket // the unix socket
 	tcp      tcpPorts
 	running  sync.WaitGroup
+	budget   *budget
 
 	mu        sync.Mutex
-	open      map[*sock.Socket]struct{} // nil once closed
-	strangers list.List                 // of *Stream, oldest first
+	strangers list.List // of *Stream, oldest first
 	fenced    map[wire.HolderID]map[*Stream]chan struct{}
 }
 
@@ -56,7 +59,7 @@ func Listen(b Binding, services map[wire.Service]Service) (*Listener, error) {
 	l := &Listener{
 		owner:    &wire.Owner{Site: here(), PID: uint32(os.Getpid()), Host: hostname(), Encrypts: b.Encrypt},
 		services: services,
-		open:     map[*sock.Socket]struct{}{},
+		budget:   newBudget(),
 		fenced:   map[wire.HolderID]map[*Stream]chan struct{}{},
 	}
 	l.owner.Instance, l.identity = newIdentity()
@@ -70,6 +73,7 @@ func Listen(b Binding, services map[wire.Service]Service) (*Listener, error) {
 		l.Close()
 		return nil, err
 	}
+	fd.Reserve()
 	l.spawn(func() { l.accept(local, true) })
 	return l, nil
 }
@@ -81,12 +85,7 @@ func (l *Listener) Owner() *wire.Owner { return l.tcp.owner.Load() }
 func (l *Listener) Close() {
 	l.local.Close()
 	l.tcp.close()
-	l.mu.Lock()
-	for s := range l.open {
-		s.Shutdown()
-	}
-	l.open = nil
-	l.mu.Unlock()
+	l.budget.close()
 	l.running.Wait()
 }
 
@@ -99,38 +98,37 @@ func (l *Listener) spawn(f func()) {
 }
 
 func (l *Listener) accept(door *sock.Socket, unix bool) {
+	// While there is no room, callers wait in the kernel's backlog, in order.
+	const pause = 20 * time.Millisecond
 	for {
-		s, err := door.Accept()
+		socket, err := door.Accept()
 		if errors.Is(err, net.ErrClosed) {
 			return
 		}
-		if err != nil { // out of descriptors, most likely: callers wait in the backlog
-			time.Sleep(20 * time.Millisecond)
+		if err != nil {
+			if fd.Exhausted(err) && door.Pending() {
+				l.budget.reclaim(true)
+				fd.FreeReserve() // the caller may want to drop a buffer
+			}
+			time.Sleep(pause)
 			continue
 		}
+		s := newStream(socket, unix)
+		if !l.budget.add(s) {
+			socket.Close()
+			return
+		}
 		l.spawn(func() {
-			defer s.Close()
-			if l.track(s) {
-				defer l.untrack(s)
-				l.serve(newStream(s, unix))
-			}
+			defer fd.Reserve()
+			defer l.budget.remove(s)
+			defer socket.Close()
+			l.serve(s)
 		})
+		for l.budget.full() {
+			l.budget.reclaim(false)
+			time.Sleep(pause)
+		}
 	}
-}
-
-func (l *Listener) track(s *sock.Socket) bool {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.open != nil {
-		l.open[s] = struct{}{}
-	}
-	return l.open != nil
-}
-
-func (l *Listener) untrack(s *sock.Socket) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	delete(l.open, s)
 }
 
 func (l *Listener) serve(s *Stream) {
@@ -138,7 +136,7 @@ func (l *Listener) serve(s *Stream) {
 	if err != nil {
 		return
 	}
-	s.Epoch, s.FenceHolder = hello.Epoch, func() { l.fence(hello.Holder, math.MaxUint64) }
+	s.Holder, s.Epoch, s.FenceHolder = hello.Holder, hello.Epoch, func() { l.fence(hello.Holder, math.MaxUint64) }
 	service, known := l.services[hello.Service]
 	welcome := wire.Welcome{Version: wire.Version, Instance: l.owner.Instance}
 	switch {
@@ -156,7 +154,8 @@ func (l *Listener) serve(s *Stream) {
 		}
 		l.fence(hello.Holder, hello.Epoch)
 	}
-	if _, err := s.Write(welcome.Append(nil)); err == nil && welcome.Verdict == wire.Accepted {
+	// A stream that there is no room for is still welcomed: a holder would take a refusal as final.
+	if _, err := s.Write(welcome.Append(nil)); err == nil && welcome.Verdict == wire.Accepted && l.budget.admit(s, service.Tenure) {
 		service.Serve(s)
 	}
 }
@@ -165,7 +164,7 @@ func (l *Listener) awaitHello(s *Stream) (wire.Hello, error) {
 	defer time.AfterFunc(helloTimeout, s.Shutdown).Stop()
 	l.mu.Lock()
 	place := l.strangers.PushBack(s)
-	if l.strangers.Len() > maxStrangers {
+	if l.strangers.Len() > min(maxStrangers, max(fd.Limit()/4, 1)) {
 		l.strangers.Remove(l.strangers.Front()).(*Stream).Shutdown()
 	}
 	l.mu.Unlock()

@@ -55,6 +55,8 @@ type Caller struct {
 	stream *Stream
 	outbox chan []byte
 	ended  chan struct{}
+	// cancels is set if the owner is to be told of each request that is given up.
+	cancels bool
 
 	mu      sync.Mutex
 	lastID  uint64
@@ -100,8 +102,18 @@ func (c *Caller) Call(ctx context.Context, method wire.Method, body []byte) ([]b
 				return nil, ErrHungUp
 			}
 		case <-ctx.Done():
+			if c.cancels && outbox == nil {
+				guard.Go(func() { c.cancel(request.ID) })
+			}
 			return nil, context.Cause(ctx)
 		}
+	}
+}
+
+func (c *Caller) cancel(id uint64) {
+	select {
+	case c.outbox <- (&wire.Message{Code: uint8(wire.CancelMethod), ID: id}).Append(nil):
+	case <-c.ended:
 	}
 }
 

@@ -7,7 +7,9 @@ import (
 	"io"
 	"time"
 
+	"monarch_rdma/internal/fd"
 	"monarch_rdma/internal/sock"
+	"monarch_rdma/internal/wire"
 )
 
 // Stream is a connection whose handshake has succeeded.
@@ -18,10 +20,13 @@ type Stream struct {
 	// Unix is set for a unix socket, which has credentials and passes descriptors.
 	Unix bool
 
+	// Holder, on the owner's end, is who has dialled.
+	Holder wire.HolderID
 	// FenceHolder, on the owner's end, ends every stream on which this holder can write.
 	FenceHolder func()
 
 	over carrier // the Socket itself, or TLS or a ring on it
+	usage
 }
 
 // carrier moves bytes as a [sock.Socket] does.
@@ -34,7 +39,10 @@ type carrier interface {
 	Close()
 }
 
-func newStream(s *sock.Socket, unix bool) *Stream { return &Stream{Socket: s, Unix: unix, over: s} }
+func newStream(s *sock.Socket, unix bool) *Stream {
+	fd.Reserve() // so that any process which has connected can still send a drop
+	return &Stream{Socket: s, Unix: unix, over: s}
+}
 
 func (s *Stream) Read(p []byte) (int, error)  { return s.over.Read(p) }
 func (s *Stream) Write(p []byte) (int, error) { return s.over.Write(p) }

@@ -22,9 +22,9 @@ type Region struct {
 	Access wire.Access
 	Offers wire.Routes
 
-	state     atomic.Int32
-	onRelease func(wire.BufferID)
-	released  chan struct{} // made by the first Drop, under Table.mu
+	state      atomic.Int32
+	onRelease  func(wire.BufferID)
+	revocation *Revocation // made by the first Drop, under Table.mu
 }
 
 // acquire takes a lease, unless a Drop has begun: so a Drop waits only for

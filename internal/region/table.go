@@ -2,14 +2,11 @@ package region
 
 import (
 	crand "crypto/rand"
-	"math"
 	"math/rand/v2"
 	"sync"
-	"time"
 
 	"monarch_rdma/internal/cuda"
 	"monarch_rdma/internal/fault"
-	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/wire"
 )
 
@@ -20,10 +17,10 @@ const MaxRegions = 1 << 24
 type Exporter interface {
 	// Publish is called before the region's handle exists.
 	Publish(r *Region) error
-	// Revoke closes the region to new operations, and reports whether those
-	// in flight have all ended. It does not wait: until it says so it is called
-	// again, with the time since the first call.
-	Revoke(r *Region, waited time.Duration) (quiet bool)
+	// Revoke closes the regions to new operations, and postpones those that still
+	// have some in flight. It does not wait: it is called again for any region that
+	// has been postponed, by whichever exporter.
+	Revoke(batch []*Revocation)
 }
 
 // A Releaser is an Exporter that has to hear when no route touches a region any more.
@@ -38,6 +35,10 @@ type Table struct {
 	free  []uint32
 	count int
 	keys  *rand.ChaCha8 // cryptographically strong, and needs no system call
+
+	heldUp      []*Revocation // that poll has not yet seen
+	newlyHeldUp chan struct{}
+	polling     bool
 }
 
 type slot struct {
@@ -49,7 +50,7 @@ type slot struct {
 func NewTable() *Table {
 	var seed [32]byte
 	_, _ = crand.Read(seed[:]) // never fails
-	return &Table{keys: rand.NewChaCha8(seed)}
+	return &Table{keys: rand.NewChaCha8(seed), newlyHeldUp: make(chan struct{}, 1)}
 }
 
 // Export adds an exporter. All are added before the first Expose.
@@ -121,62 +122,6 @@ func (t *Table) Acquire(want *wire.Range, kind wire.Kind, route wire.Routes) (*R
 		return nil, wire.Unknown
 	}
 	return r, wire.OK
-}
-
-// Drop revokes a region. The channel is closed once nothing can touch its
-// memory again: usually before Drop returns, and never while a frozen holder
-// is in the middle of a copy. Dropping again gives the same channel.
-func (t *Table) Drop(r *Region) <-chan struct{} {
-	t.mu.Lock()
-	first := r.released == nil
-	if first {
-		r.released = make(chan struct{})
-		r.state.Or(revokedBit)
-	}
-	t.mu.Unlock()
-	if first && !t.tryRelease(r, 0) {
-		guard.Go(func() { t.releaseWhenQuiet(r) })
-	}
-	return r.released
-}
-
-// releaseWhenQuiet polls, because a holder on a one-sided route ends its lease
-// with a plain store, which wakes nobody.
-func (t *Table) releaseWhenQuiet(r *Region) {
-	start := time.Now()
-	for !t.tryRelease(r, time.Since(start)) {
-		time.Sleep(min(20*time.Microsecond+time.Since(start)/4, 100*time.Millisecond))
-	}
-}
-
-func (t *Table) tryRelease(r *Region, waited time.Duration) bool {
-	// Leases first: one that ends after an exporter has answered may have
-	// given that exporter something new to revoke.
-	quiet := !r.Leased()
-	for _, e := range t.exporters {
-		quiet = e.Revoke(r, waited) && quiet
-	}
-	if !quiet {
-		return false
-	}
-	for _, e := range t.exporters {
-		if releaser, ok := e.(Releaser); ok {
-			releaser.Released(r)
-		}
-	}
-	if r.onRelease != nil {
-		r.onRelease(r.ID)
-	}
-	t.mu.Lock()
-	s := &t.slots[r.ID.Slot()]
-	s.region = nil
-	t.count--
-	if s.uses < math.MaxUint32 {
-		t.free = append(t.free, r.ID.Slot())
-	}
-	t.mu.Unlock()
-	close(r.released)
-	return true
 }
 
 // Live returns the regions that have not been released.

@@ -50,8 +50,8 @@ type Client struct {
 	blocks, batches seats
 
 	mu     sync.Mutex
-	idle   []*remoteStage
-	expiry *time.Timer
+	idle   []*remoteStage // the longest idle first
+	expiry *time.Timer    // set for the first of them
 }
 
 // seats has room for as much as may be under way at once.
@@ -70,8 +70,9 @@ func (s seats) give() { <-s }
 
 type remoteStage struct {
 	*link.Stream
-	whole  wire.Range
-	offers wire.Routes
+	whole     wire.Range
+	offers    wire.Routes
+	idleSince time.Time
 }
 
 // NewClient connects nothing yet.
@@ -206,10 +207,26 @@ func (c *Client) withStage(ctx context.Context, use func(*remoteStage) error) er
 func (c *Client) give(s *remoteStage) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.idle = append(c.idle, s); c.expiry == nil {
-		c.expiry = time.AfterFunc(keepIdle, c.Close)
+	s.idleSince = time.Now()
+	c.idle = append(c.idle, s)
+	if c.expiry == nil {
+		c.expiry = time.AfterFunc(keepIdle, c.expire)
 	}
-	c.expiry.Reset(keepIdle)
+}
+
+// expire gives back each stage that has been idle for keepIdle, however busy the others are.
+func (c *Client) expire() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for len(c.idle) > 0 && time.Since(c.idle[0].idleSince) >= keepIdle {
+		c.idle[0].Close()
+		c.idle = c.idle[1:]
+	}
+	if len(c.idle) == 0 {
+		c.expiry = nil
+		return
+	}
+	c.expiry.Reset(keepIdle - time.Since(c.idle[0].idleSince))
 }
 
 func (c *Client) take(ctx context.Context) (*remoteStage, error) {
@@ -234,5 +251,5 @@ func (c *Client) take(ctx context.Context) (*remoteStage, error) {
 		stream.Close()
 		return nil, link.ErrHungUp
 	}
-	return &remoteStage{stream, wire.ParseRange(first.Body), wire.Routes(first.ID)}, nil
+	return &remoteStage{Stream: stream, whole: wire.ParseRange(first.Body), offers: wire.Routes(first.ID)}, nil
 }

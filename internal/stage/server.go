@@ -17,19 +17,17 @@ import (
 	"monarch_rdma/internal/wire"
 )
 
-// maxStages bounds an owner's memory. A holder that finds none free tries again.
-const maxStages = 256
-
 // Server is the owner's side.
 type Server struct {
 	regions *region.Table
 	offers  func() wire.Routes
+	pool    pool
 	open    atomic.Int64
 }
 
 // NewServer returns a server whose stages offer those routes.
 func NewServer(regions *region.Table, offers func() wire.Routes) *Server {
-	return &Server{regions: regions, offers: offers}
+	return &Server{regions: regions, offers: offers, pool: pool{held: map[wire.HolderID]int{}}}
 }
 
 // Open returns how many of the table's regions are stages.
@@ -38,24 +36,47 @@ func (s *Server) Open() int { return int(s.open.Load()) }
 // Service starts each stream with a message that has a stage's range as its body
 // and its routes as its id, and then packs and unpacks.
 func (s *Server) Service() link.Service {
-	return link.Service{Fenced: true, Serve: func(stream *link.Stream) {
-		defer s.open.Add(-1)
-		if s.open.Add(1) > maxStages {
-			return
+	return link.Service{Fenced: true, Tenure: link.Redialled, Serve: s.serve}
+}
+
+func (s *Server) serve(stream *link.Stream) {
+	stream.Busy() // for good, since a stage is in use between requests too
+	l := s.pool.borrow(stream)
+	if l == nil {
+		return
+	}
+	// A stage that has been taken back stays until its holder has ended its copy.
+	defer s.open.Add(-1)
+	if s.open.Add(1) > 2*maxStages {
+		s.pool.end(l)
+		return
+	}
+	b := takeBuffer()
+	defer b.give()
+	clear(b.bytes) // of what was not meant for this holder
+	stage, err := s.regions.Expose(b.bytes, nil, wire.Writable, s.offers(), nil)
+	if err != nil {
+		s.pool.end(l)
+		return
+	}
+	defer func() { <-s.regions.Drop(stage) }()
+	defer s.pool.end(l)
+	defer stream.Close() // now, since a frozen holder can hold the drop up
+	l.stage.Store(stage)
+	whole := wire.Range{ID: stage.ID, Key: stage.Key, Size: wire.StageSize}
+	if _, err := stream.Write((&wire.Message{ID: uint64(stage.Offers), Body: whole.Append(nil)}).Append(nil)); err != nil {
+		return
+	}
+	used := false
+	link.AnswerInTurn(stream, func(request wire.Message) (wire.Status, []byte) {
+		// A block takes one request, so an earlier one shows that the holder has had its turn.
+		if used && l.recalled.Load() {
+			stream.Shutdown()
+			return wire.Unknown, nil
 		}
-		b := takeBuffer()
-		defer b.give()
-		clear(b.bytes) // of what was not meant for this holder
-		stage, err := s.regions.Expose(b.bytes, nil, wire.Writable, s.offers(), nil)
-		if err != nil {
-			return
-		}
-		defer func() { <-s.regions.Drop(stage) }()
-		whole := wire.Range{ID: stage.ID, Key: stage.Key, Size: wire.StageSize}
-		if _, err := stream.Write((&wire.Message{ID: uint64(stage.Offers), Body: whole.Append(nil)}).Append(nil)); err == nil {
-			link.AnswerInTurn(stream, func(request wire.Message) (wire.Status, []byte) { return s.answer(b, request) })
-		}
-	}}
+		used = true
+		return s.answer(b, request)
+	})
 }
 
 func (s *Server) answer(stage *buffer, request wire.Message) (wire.Status, []byte) {

@@ -33,36 +33,36 @@ const afterlife = 500 * time.Millisecond
 type Server struct {
 	regions *region.Table
 
-	mu       sync.Mutex
-	sessions map[*session]struct{}
+	mu        sync.Mutex
+	borrowers map[wire.BufferID]map[*session]struct{}
 }
 
 // session is the owner's end of one holder's stream.
 type session struct {
 	stream  *link.Stream
+	pid     int
 	writing sync.Mutex
 	lent    map[wire.BufferID]bool // whether it has been recalled; guarded by Server.mu
 }
 
 // NewServer serves those of the regions that offer wire.IPC.
 func NewServer(regions *region.Table) *Server {
-	return &Server{regions: regions, sessions: map[*session]struct{}{}}
+	return &Server{regions: regions, borrowers: map[wire.BufferID]map[*session]struct{}{}}
 }
 
 // Publish implements [region.Exporter].
 func (s *Server) Publish(*region.Region) error { return nil }
 
 // Revoke implements [region.Exporter].
-func (s *Server) Revoke(r *region.Region, _ time.Duration) (quiet bool) {
-	if r.Offers&wire.IPC == 0 {
-		return true
-	}
+func (s *Server) Revoke(batch []*region.Revocation) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	quiet = true
-	for holder := range s.sessions {
-		recalled, lent := holder.lent[r.ID]
-		if quiet = quiet && !lent; lent && !recalled {
+	for _, r := range batch {
+		for holder := range s.borrowers[r.ID] {
+			r.HeldBy(holder.pid)
+			if recalled := holder.lent[r.ID]; recalled {
+				continue
+			}
 			holder.lent[r.ID] = true
 			guard.Go(func() {
 				holder.writing.Lock()
@@ -71,7 +71,28 @@ func (s *Server) Revoke(r *region.Region, _ time.Duration) (quiet bool) {
 			})
 		}
 	}
-	return quiet
+}
+
+// noteLoan, noteReturn and noteAllReturned are called with mu held.
+func (s *Server) noteLoan(h *session, id wire.BufferID) {
+	if s.borrowers[id] == nil {
+		s.borrowers[id] = map[*session]struct{}{}
+	}
+	s.borrowers[id][h], h.lent[id] = struct{}{}, false
+}
+
+func (s *Server) noteReturn(h *session, id wire.BufferID) {
+	delete(h.lent, id)
+	delete(s.borrowers[id], h)
+	if len(s.borrowers[id]) == 0 {
+		delete(s.borrowers, id)
+	}
+}
+
+func (s *Server) noteAllReturned(h *session) {
+	for id := range h.lent {
+		s.noteReturn(h, id)
+	}
 }
 
 func send(stream *link.Stream, code uint8, body []byte) error {
@@ -81,12 +102,12 @@ func send(stream *link.Stream, code uint8, body []byte) error {
 
 // Service lends buffers.
 func (s *Server) Service() link.Service {
-	return link.Service{Serve: func(stream *link.Stream) {
+	return link.Service{Tenure: link.Optional, Serve: func(stream *link.Stream) {
 		holder := &session{stream: stream, lent: map[wire.BufferID]bool{}}
 		if !stream.Unix || !holder.greet() {
 			return
 		}
-		s.update(func() { s.sessions[holder] = struct{}{} })
+		holder.pid, _, _ = stream.Credentials() // only for messages
 		for s.answer(holder) == nil {
 			continue
 		}
@@ -95,7 +116,7 @@ func (s *Server) Service() link.Service {
 			stream.Shutdown()
 			time.Sleep(afterlife)
 		}
-		s.update(func() { delete(s.sessions, holder) })
+		s.update(func() { s.noteAllReturned(holder) })
 	}}
 }
 
@@ -135,9 +156,9 @@ func (s *Server) answer(h *session) error {
 	want := wire.ParseRange(request.Body)
 	switch method := wire.Method(request.Code); {
 	case method == wire.ReturnMethod && want.ID == 0:
-		s.update(func() { clear(h.lent) })
+		s.update(func() { s.noteAllReturned(h) })
 	case method == wire.ReturnMethod:
-		s.update(func() { delete(h.lent, want.ID) })
+		s.update(func() { s.noteReturn(h, want.ID) })
 	case method == wire.BorrowMethod:
 		h.writing.Lock() // from before the lease, so that a recall comes after the loan
 		defer h.writing.Unlock()
@@ -146,7 +167,7 @@ func (s *Server) answer(h *session) error {
 			return send(h.stream, uint8(status), request.Body)
 		}
 		defer r.Release()
-		s.update(func() { h.lent[r.ID] = false })
+		s.update(func() { s.noteLoan(h, r.ID) })
 		return h.lend(r)
 	default:
 		return wire.ErrProtocol

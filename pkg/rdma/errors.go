@@ -49,7 +49,15 @@ type TransferError struct {
 	Failures   []Failure // in order of Index
 }
 
-// Error lists every failure, with those that differ only by index on one line.
+// A message lists this much at most. Failures has the rest.
+const (
+	maxLines = 8
+	maxText  = 2000 // bytes, after which no line is added
+	maxSpans = 4    // on a line
+)
+
+// Error gives the first failure's cause, and then the first few failures, with those
+// that differ only by index on one line.
 func (e *TransferError) Error() string {
 	if e.Operations == 1 {
 		return e.Failures[0].Error()
@@ -59,14 +67,28 @@ func (e *TransferError) Error() string {
 	for _, f := range e.Failures {
 		line := f.Error()
 		if indexes[line] == nil {
+			if len(lines) == maxLines {
+				continue
+			}
 			lines = append(lines, line)
 		}
 		indexes[line] = append(indexes[line], f.Index)
 	}
 	var b strings.Builder
+	if len(e.Failures) > 0 {
+		fmt.Fprintf(&b, "%v; ", e.Failures[0].Err)
+	}
 	fmt.Fprintf(&b, "%d of %d operations failed:", len(e.Failures), e.Operations)
+	unlisted := len(e.Failures)
 	for _, line := range lines {
 		fmt.Fprintf(&b, "\n  operation %s, %s", spans(indexes[line]), line)
+		unlisted -= len(indexes[line])
+		if b.Len() > maxText {
+			break
+		}
+	}
+	if unlisted > 0 {
+		fmt.Fprintf(&b, "\n  and %d more, which are among this error's failures", unlisted)
 	}
 	return b.String()
 }
@@ -79,10 +101,13 @@ func (e *TransferError) Unwrap() []error {
 	return errs
 }
 
-// spans writes ascending numbers as "0-3, 7".
+// spans writes ascending numbers as "0-3, 7", or if that would be long as "0-3, 7, 9, 11 and 50 more".
 func spans(numbers []int) string {
 	var parts []string
 	for first := 0; first < len(numbers); {
+		if len(parts) == maxSpans {
+			return fmt.Sprintf("%s and %d more", strings.Join(parts, ", "), len(numbers)-first)
+		}
 		last := first
 		for last+1 < len(numbers) && numbers[last+1] == numbers[last]+1 {
 			last++

@@ -1,13 +1,8 @@
 package rdma
 
 import (
-	"context"
-	"errors"
-	"time"
-
 	"monarch_rdma/internal/cuda"
 	"monarch_rdma/internal/fault"
-	"monarch_rdma/internal/link"
 	"monarch_rdma/internal/transport"
 	"monarch_rdma/internal/wire"
 	"monarch_rdma/pkg/shm"
@@ -86,99 +81,4 @@ func (m *Manager) Expose(data []byte, options ...ExposeOption) (Buffer, error) {
 // Owns reports whether this manager exposed the buffer.
 func (m *Manager) Owns(b Buffer) bool {
 	return b.handle.Owner != nil && m.server.Load().owns(&b.handle)
-}
-
-// Drop revokes a buffer, from its owner or any holder. When it succeeds, no
-// transfer touches that memory again. It also succeeds if the buffer was
-// dropped already or its owner has exited.
-func (m *Manager) Drop(ctx context.Context, b Buffer) error {
-	return run(ctx, func() (*Transfer, error) { return m.StartDrop(b, NoTimeout) })
-}
-
-// StartDrop is [Manager.Drop] without the wait. If it times out, the owner goes
-// on waiting for the holder that is in the way, and releases the memory then.
-func (m *Manager) StartDrop(b Buffer, timeout time.Duration) (*Transfer, error) {
-	return m.StartDropAll([]Buffer{b}, timeout)
-}
-
-// StartDropAll drops several buffers as one transfer.
-func (m *Manager) StartDropAll(buffers []Buffer, timeout time.Duration) (*Transfer, error) {
-	for _, b := range buffers {
-		switch h := &b.handle; {
-		case h.Owner == nil:
-			return nil, errZeroBuffer
-		case h.Access&wire.View != 0:
-			return nil, invalid("cannot drop a slice: drop the buffer that it came from, or expose the part as a buffer of its own")
-		case h.Access&wire.Droppable == 0 && !m.Owns(b):
-			return nil, invalid("cannot drop a read-only buffer: only its owner %s can", h.Owner)
-		}
-	}
-	t, err := m.newTransfer(len(buffers), timeout)
-	if err != nil {
-		return nil, err
-	}
-	for index, b := range buffers {
-		if wait := m.beginDrop(&b.handle); wait != nil {
-			t.spawn(func(ctx context.Context) []Failure {
-				err := wait(ctx)
-				if err == nil {
-					return nil
-				}
-				failure := m.failure("drop", b.handle.Owner, err)
-				failure.Index = index
-				return []Failure{failure}
-			})
-		}
-	}
-	t.detach()
-	return t, nil
-}
-
-// beginDrop returns the rest of a drop, or nil if it has succeeded already.
-func (m *Manager) beginDrop(h *wire.Handle) func(context.Context) error {
-	if s := m.server.Load(); s.owns(h) {
-		released, status := s.drop(&h.Range, true)
-		if status == wire.OK && (released == nil || isClosed(released)) {
-			return nil
-		}
-		return func(ctx context.Context) error {
-			if released == nil || await(ctx, released) {
-				return status.Err()
-			}
-			return context.Cause(ctx)
-		}
-	}
-	p, request := m.peer(h.Owner), h.Range.Append(nil)
-	return func(ctx context.Context) error {
-		if _, err := p.Call(ctx, wire.DropMethod, request); !errors.Is(err, link.ErrGone) {
-			return err
-		}
-		return nil
-	}
-}
-
-// drop begins to revoke a buffer. The channel is nil if there is nothing to wait for.
-func (s *server) drop(want *wire.Range, byOwner bool) (<-chan struct{}, wire.Status) {
-	switch r := s.regions.Find(want.ID); {
-	case r == nil:
-		return nil, wire.OK
-	case !r.Key.Equal(&want.Key):
-		return nil, wire.Unknown
-	case !byOwner && r.Access&wire.Droppable == 0:
-		return nil, wire.ReadOnly
-	default:
-		return s.regions.Drop(r), wire.OK
-	}
-}
-
-func (s *server) answerDrop(ctx context.Context, body []byte) (wire.Status, []byte) {
-	if len(body) != wire.RangeSize {
-		return wire.BadRequest, nil
-	}
-	want := wire.ParseRange(body)
-	released, status := s.drop(&want, false)
-	if released != nil {
-		await(ctx, released) // if ctx ends first, there is nobody to answer
-	}
-	return status, nil
 }

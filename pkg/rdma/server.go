@@ -53,9 +53,11 @@ func (m *Manager) serve() (*server, error) {
 	s.counters = counter.NewServer(s.regions)
 	s.stages = stage.NewServer(s.regions, func() wire.Routes { return s.routes & m.routes() &^ (wire.Mapped | wire.IPC) })
 	services := map[wire.Service]link.Service{
-		wire.ControlService: link.Control(map[wire.Method]link.Method{wire.DropMethod: s.answerDrop, wire.WaitMethod: s.counters.AnswerWait}),
-		wire.GateService:    s.counters.GateService(),
-		wire.StageService:   s.stages.Service(),
+		wire.ControlService: link.Control(map[wire.Method]link.Handler{
+			wire.DropMethod: s.answerDrop, wire.HoldersMethod: s.answerHolders, wire.WaitMethod: s.counters.AnswerWait,
+		}),
+		wire.GateService:  s.counters.GateService(),
+		wire.StageService: s.stages.Service(),
 	}
 	add := func(route wire.Routes, id wire.Service, t exporter) {
 		s.routes |= route
@@ -103,13 +105,11 @@ func (s *server) close(ctx context.Context) error {
 	s.exposing.Lock()
 	s.closed = true
 	s.exposing.Unlock()
-	var released []<-chan struct{}
-	for _, r := range s.regions.Live() {
-		released = append(released, s.regions.Drop(r))
-	}
-	for _, done := range released {
-		if !await(ctx, done) {
-			return fault.Errorf(fault.Timeout, "a holder is still in the middle of a copy: %w", context.Cause(ctx))
+	live := s.regions.Live()
+	s.regions.DropAll(live)
+	for _, r := range live {
+		if err := s.awaitRelease(ctx, r); err != nil {
+			return fault.Errorf(fault.Timeout, "a holder is still in the middle of a copy: %w", err)
 		}
 	}
 	s.closing.Do(func() {

@@ -132,16 +132,15 @@ func (b *board) give(index int) {
 	b.taken.And(^(1 << index))
 }
 
-// lists reports whether any lease names the slot. A lease that is rewritten
+// slots yields the slots that the leases name. A lease that is rewritten
 // meanwhile has ended, and its successor has yet to check the directory.
-func (b *board) lists(slot uint32) bool {
+func (b *board) slots(yield func(uint32) bool) {
 	for taken := b.taken.Load(); taken != 0; taken &= taken - 1 {
 		l := &b.leases[bits.TrailingZeros64(taken)]
 		for i := range min(l.count.Load(), maxPieces) {
-			if atomic.LoadUint32(&l.slots[i]) == slot {
-				return true
+			if !yield(atomic.LoadUint32(&l.slots[i])) {
+				return
 			}
 		}
 	}
-	return false
 }

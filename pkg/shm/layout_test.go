@@ -1,6 +1,7 @@
 package shm
 
 import (
+	"slices"
 	"testing"
 	"unsafe"
 
@@ -26,7 +27,7 @@ func TestBoardListsOnlyTheSlotsOfLiveLeases(t *testing.T) {
 	copy(b.leases[second].slots[:], []uint32{5, 9, 11})
 	b.leases[second].count.Store(2)
 	b.give(first)
-	assert.Equal(t, []bool{true, true, false}, []bool{b.lists(5), b.lists(9), b.lists(11)})
+	assert.Equal(t, []uint32{5, 9}, slices.Collect(b.slots))
 	b.give(second)
-	assert.False(t, b.lists(5))
+	assert.Empty(t, slices.Collect(b.slots))
 }

@@ -6,6 +6,8 @@ import (
 	"monarch_rdma/internal/fd"
 	"monarch_rdma/internal/link"
 	"monarch_rdma/internal/memfd"
+	"monarch_rdma/internal/region"
+	"monarch_rdma/internal/wire"
 )
 
 // leases is an owner's directory, and the boards of the holders who can see it.
@@ -13,7 +15,7 @@ type leases struct {
 	directory *directory
 
 	mu     sync.RWMutex
-	boards map[*board]struct{}
+	boards map[*board]int // to its holder's pid
 }
 
 func newLeases() (*leases, error) {
@@ -21,23 +23,34 @@ func newLeases() (*leases, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &leases{directory: &directory{file: file, writable: true}, boards: map[*board]struct{}{}}, nil
+	return &leases{directory: &directory{file: file, writable: true}, boards: map[*board]int{}}, nil
 }
 
-// revoke clears a slot, and reports whether no holder is using it. A copy cannot
-// be interrupted, so there is nothing for it but to wait until each ends or dies.
-func (l *leases) revoke(slot uint32) bool {
-	if e, err := l.directory.entry(slot); err == nil {
-		e.id.Store(0)
+// revoke clears the slots of the regions that offer a route, and then finds who is still
+// using them. A copy cannot be interrupted, so they can only wait until it ends or its holder dies.
+func (l *leases) revoke(batch []*region.Revocation, route wire.Routes) {
+	bySlot := map[uint32]*region.Revocation{}
+	for _, r := range batch {
+		if r.Offers&route == 0 {
+			continue
+		}
+		bySlot[r.ID.Slot()] = r
+		if e, err := l.directory.entry(r.ID.Slot()); err == nil {
+			e.id.Store(0)
+		}
+	}
+	if len(bySlot) == 0 {
+		return
 	}
 	l.mu.RLock()
 	defer l.mu.RUnlock()
-	for b := range l.boards {
-		if b.lists(slot) {
-			return false
+	for b, pid := range l.boards {
+		for slot := range b.slots {
+			if r := bySlot[slot]; r != nil {
+				r.HeldBy(pid)
+			}
 		}
 	}
-	return true
 }
 
 // admit gives a holder a board and the directory, and then calls serve.
@@ -53,7 +66,8 @@ func (l *leases) admit(stream *link.Stream, serve func()) {
 	if err == nil {
 		var b *board
 		if b, err = mapBoard(file, false); err == nil {
-			defer l.watch(b)()
+			pid, _, _ := stream.Credentials() // only for messages
+			defer l.watch(b, pid)()
 			err = stream.SendFD(file)
 		}
 		fd.Close(file)
@@ -66,10 +80,10 @@ func (l *leases) admit(stream *link.Stream, serve func()) {
 	}
 }
 
-func (l *leases) watch(b *board) (stop func()) {
+func (l *leases) watch(b *board, pid int) (stop func()) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.boards[b] = struct{}{}
+	l.boards[b] = pid
 	return func() {
 		l.mu.Lock()
 		defer l.mu.Unlock()

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"maps"
+	"slices"
 	"sync"
 	"time"
 
@@ -25,6 +26,7 @@ type Mapped struct {
 	// These are guarded by inUse.
 	grants   map[uint32]mappedGrant // by slot, so they never outgrow the owner's table
 	mappings map[mappingKey][]byte
+	slots    map[mappingKey]map[uint32]struct{} // of the grants in each mapping
 
 	mu      sync.Mutex
 	lastID  uint64
@@ -54,6 +56,7 @@ type question struct {
 
 func (c *Mapped) handshake() error {
 	c.grants, c.mappings = map[uint32]mappedGrant{}, map[mappingKey][]byte{}
+	c.slots = map[mappingKey]map[uint32]struct{}{}
 	c.asked, c.waiting = map[uint64]*question{}, map[*transport.Job]context.CancelFunc{}
 	return c.receiveLeases()
 }
@@ -64,7 +67,7 @@ func (c *Mapped) watch() {
 		continue
 	}
 	c.fail(c.gone())
-	c.unmap(func(mappingKey) bool { return true })
+	c.unmap(slices.Collect(maps.Keys(c.mappings))...) // which only this goroutine changes
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, q := range c.asked {
@@ -74,15 +77,20 @@ func (c *Mapped) watch() {
 	c.asked = nil
 }
 
-func (c *Mapped) unmap(doomed func(mappingKey) bool) {
+func (c *Mapped) unmap(keys ...mappingKey) {
 	c.inUse.Lock()
 	defer c.inUse.Unlock()
-	maps.DeleteFunc(c.grants, func(_ uint32, g mappedGrant) bool { return doomed(g.mapping) })
-	for key, mapped := range c.mappings {
-		if doomed(key) {
-			_ = unix.Munmap(mapped)
-			delete(c.mappings, key)
+	for _, key := range keys {
+		for slot := range c.slots[key] {
+			if c.grants[slot].mapping == key { // unless a later buffer has the slot
+				delete(c.grants, slot)
+			}
 		}
+		if mapped := c.mappings[key]; mapped != nil {
+			_ = unix.Munmap(mapped)
+		}
+		delete(c.mappings, key)
+		delete(c.slots, key)
 	}
 }
 
@@ -92,7 +100,7 @@ func (c *Mapped) receive() error {
 		return err
 	}
 	if message.Code == wire.SegmentFreed {
-		c.unmap(func(key mappingKey) bool { return key.segment == message.ID })
+		c.unmap(mappingKey{message.ID, false}, mappingKey{message.ID, true})
 		return nil
 	}
 	c.mu.Lock()
@@ -129,11 +137,12 @@ func (c *Mapped) accept(buffer wire.Range, body []byte) error {
 		if err != nil {
 			return err
 		}
-		c.mappings[key] = mapped
+		c.mappings[key], c.slots[key] = mapped, map[uint32]struct{}{}
 	}
 	if uint64(len(c.mappings[key])) != p.SegmentSize {
 		return wire.ErrProtocol
 	}
+	c.slots[key][buffer.ID.Slot()] = struct{}{}
 	c.grants[buffer.ID.Slot()] = mappedGrant{buffer.ID, buffer.Key, key, c.mappings[key][p.Offset:][:p.Size]}
 	return nil
 }

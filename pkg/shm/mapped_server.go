@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"sync"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -57,9 +56,7 @@ func (s *MappedServer) Publish(r *region.Region) error {
 }
 
 // Revoke implements [region.Exporter].
-func (s *MappedServer) Revoke(r *region.Region, _ time.Duration) bool {
-	return r.Offers&wire.Mapped == 0 || s.revoke(r.ID.Slot())
-}
+func (s *MappedServer) Revoke(batch []*region.Revocation) { s.revoke(batch, wire.Mapped) }
 
 // Released implements [region.Releaser]. Other routes use the memory until then.
 func (s *MappedServer) Released(r *region.Region) {
@@ -76,7 +73,7 @@ func (s *MappedServer) Released(r *region.Region) {
 
 // Service hands out segments.
 func (s *MappedServer) Service() link.Service {
-	return link.Service{Serve: func(stream *link.Stream) {
+	return link.Service{Tenure: link.Optional, Serve: func(stream *link.Stream) {
 		if !stream.Unix {
 			return
 		}

@@ -5,7 +5,6 @@ import (
 	"encoding/binary"
 	"fmt"
 	"io"
-	"time"
 
 	"monarch_rdma/internal/link"
 	"monarch_rdma/internal/region"
@@ -54,13 +53,11 @@ func (s *Server) Publish(r *region.Region) error {
 }
 
 // Revoke implements [region.Exporter].
-func (s *Server) Revoke(r *region.Region, _ time.Duration) bool {
-	return r.Offers&wire.Memory == 0 || s.revoke(r.ID.Slot())
-}
+func (s *Server) Revoke(batch []*region.Revocation) { s.revoke(batch, wire.Memory) }
 
 // Service admits holders.
 func (s *Server) Service() link.Service {
-	return link.Service{Serve: func(stream *link.Stream) {
+	return link.Service{Tenure: link.Optional, Serve: func(stream *link.Stream) {
 		if stream.Unix && s.challenge(stream) {
 			s.admit(stream, stream.AwaitHangup)
 		}

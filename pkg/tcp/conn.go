@@ -27,6 +27,8 @@ const (
 	windowFrames = 256
 	// dialSpell is how long a dial goes on before asking whether it is still wanted.
 	dialSpell = 10 * time.Second
+	// keepSpare is how long the bulk streams beyond the first are kept without being needed.
+	keepSpare = 2 * time.Second
 )
 
 // Options are read anew whenever frames are cut.
@@ -80,6 +82,8 @@ type conn struct {
 	mu sync.Mutex // guards the pools and their lanes
 	// Small jobs have a stream to themselves, so they never wait behind bulk.
 	express, bulk pool
+	lastSpread    time.Time   // when a job last needed more than one bulk stream
+	trimmer       *time.Timer // set while there may be spare ones
 	// Ending a job runs its observer, so that is left to unlock.
 	finished []*frame
 	doomed   []func()
@@ -190,6 +194,7 @@ func (c *conn) pump(p *pool) {
 			streams = min(max(transport.Cores, 2), 8)
 		}
 	}
+	lone := false
 	for !p.idle() {
 		l := p.leastLoaded(streams)
 		if l == nil {
@@ -199,8 +204,15 @@ func (c *conn) pump(p *pool) {
 			l.kill()
 			p.setbacks = 0
 		} else if f := p.nextFrame(streams, options.MaxChunk); f != nil {
+			lone = f.lone
 			l.push(f)
 		}
+	}
+	if lone && p.idle() { // one stream was enough
+		return
+	}
+	if p == &c.bulk {
+		c.lastSpread = time.Now()
 	}
 	if len(p.lanes) == 0 || p.setbacks == 0 && !p.starved {
 		for ; len(p.lanes)+p.dialing < streams; p.dialing++ {
@@ -256,6 +268,9 @@ func (c *conn) dial(p *pool, pause time.Duration) {
 		c.failAll(p, fault.ErrClosed)
 	case err == nil:
 		c.adopt(p, stream)
+		if len(p.lanes) > 1 && c.trimmer == nil {
+			c.trimmer = time.AfterFunc(keepSpare, c.trim)
+		}
 	case len(p.lanes) > 0:
 		p.starved = true
 	case ctx.Err() == nil && (p.dialing == 0 || fault.KindOf(err) != fault.Failed):
@@ -264,6 +279,26 @@ func (c *conn) dial(p *pool, pause time.Duration) {
 		return // the other dials decide
 	}
 	c.pump(p)
+}
+
+// trim gives the owner back the descriptors of the bulk streams that are no longer needed.
+func (c *conn) trim() {
+	c.mu.Lock()
+	defer c.unlock()
+	lanes := c.bulk.lanes
+	switch left := keepSpare - time.Since(c.lastSpread); {
+	case len(lanes) <= 1:
+		c.trimmer = nil
+	case left > 0:
+		c.trimmer.Reset(left)
+	case slices.ContainsFunc(lanes[1:], (*lane).busy):
+		c.trimmer.Reset(keepSpare)
+	default:
+		c.trimmer = nil
+		for _, l := range slices.Clone(lanes[1:]) {
+			l.kill()
+		}
+	}
 }
 
 // failAll ends all the work that is waiting for a lane.

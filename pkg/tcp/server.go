@@ -55,21 +55,32 @@ func (s *Server) Publish(*region.Region) error { return nil }
 
 // Revoke implements [region.Exporter]. Frames hold leases, which the table
 // waits for; this only ends those of a holder that has stalled.
-func (s *Server) Revoke(r *region.Region, waited time.Duration) bool {
-	if waited > dropGrace && r.Leased() {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		for session := range s.sessions {
-			if session.holds(r) {
-				session.stream.Shutdown()
+func (s *Server) Revoke(batch []*region.Revocation) {
+	var overdue map[*region.Region]bool
+	for _, r := range batch {
+		if r.Leased() && r.Waited() > dropGrace {
+			if overdue == nil {
+				overdue = map[*region.Region]bool{}
 			}
+			overdue[r.Region] = true
 		}
 	}
-	return true
+	if overdue == nil {
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for session := range s.sessions {
+		if session.holdsAny(overdue) {
+			session.stream.Shutdown()
+		}
+	}
 }
 
 // Service answers frames.
-func (s *Server) Service() link.Service { return link.Service{Serve: s.serve, Fenced: true} }
+func (s *Server) Service() link.Service {
+	return link.Service{Serve: s.serve, Fenced: true, Tenure: link.Redialled}
+}
 
 func (s *Server) serve(stream *link.Stream) {
 	defer stream.Close()
@@ -113,6 +124,7 @@ func (s *session) answer(sequence uint64) error {
 	if err != nil {
 		return err
 	}
+	s.stream.Busy()
 	defer s.release()
 	size := s.acquire(kind)
 	if kind == wire.Read {
@@ -120,7 +132,9 @@ func (s *session) answer(sequence uint64) error {
 	} else {
 		err = s.receivePayload()
 	}
-	if s.release(); err == nil && size <= loneSize {
+	s.release()
+	s.stream.Idle()
+	if err == nil && size <= loneSize {
 		if size <= smallSize {
 			noteSmallFrame()
 		}
@@ -186,10 +200,10 @@ func (s *session) release() {
 	s.held = s.held[:0]
 }
 
-func (s *session) holds(r *region.Region) bool {
+func (s *session) holdsAny(regions map[*region.Region]bool) bool {
 	s.heldMu.Lock()
 	defer s.heldMu.Unlock()
-	return slices.Contains(s.held, r)
+	return slices.ContainsFunc(s.held, func(r *region.Region) bool { return regions[r] })
 }
 
 func (s *session) memory(i int) []byte {

@@ -55,7 +55,16 @@ func NewServer(host *Host, regions *region.Table, allowed func() bool) *Server {
 func (s *Server) Publish(*region.Region) error { return nil }
 
 // Revoke implements [region.Exporter]. The device aborts what is in flight.
-func (s *Server) Revoke(r *region.Region, _ time.Duration) bool {
+func (s *Server) Revoke(batch []*region.Revocation) {
+	for _, r := range batch {
+		if !s.deregister(r.Region) {
+			r.Postpone()
+		}
+	}
+}
+
+// deregister reports whether no device can reach the region any more.
+func (s *Server) deregister(r *region.Region) bool {
 	s.mu.Lock()
 	e := s.exposed[r.ID]
 	s.mu.Unlock()
