@@ -29,6 +29,7 @@ type Action struct {
 	index            map[groupKey]int
 	staged           []staged
 	atomics, signals []atomics
+	atomicsIndex     map[atomicsKey]int
 	marks            []*cuda.Mark
 	// Runs take turns: last is the latest, and free is closed once all before it have ended.
 	last *Transfer

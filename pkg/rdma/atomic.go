@@ -32,6 +32,12 @@ type atomics struct {
 	all  []atomicOp
 }
 
+// atomicsKey names one owner's place in an action's atomics, or in its signals.
+type atomicsKey struct {
+	list *[]atomics
+	peer *peer
+}
+
 type atomicOp struct {
 	wire.Atomic
 	offers wire.Routes
@@ -78,14 +84,29 @@ func (a *Action) addAtomic(h *wire.Handle, dst []byte, op wire.Atomic, options [
 // appendAtomic is called with a.mu held.
 func (a *Action) appendAtomic(to *[]atomics, h *wire.Handle, dst []byte, gpu *cuda.Device, op wire.Atomic) {
 	p := a.manager.peer(h.Owner)
-	at := slices.IndexFunc(*to, func(g atomics) bool { return g.peer == p })
-	if at < 0 {
-		at, *to = len(*to), append(*to, atomics{peer: p})
+	at := 0 // the first owner is not in the index, so that most actions need none
+	if len(*to) == 0 {
+		*to = append(*to, atomics{peer: p})
+	} else if (*to)[0].peer != p {
+		at = a.placeOf(atomicsKey{to, p})
 	}
 	op.Word = h.Range
 	op.Word.Size = counter.WordSize
 	(*to)[at].all = append((*to)[at].all, atomicOp{op, h.Offers, dst, gpu, a.count})
 	a.count++
+}
+
+// placeOf finds or adds an owner that is not the first of its list. The caller holds a.mu.
+func (a *Action) placeOf(key atomicsKey) int {
+	if a.atomicsIndex == nil {
+		a.atomicsIndex = map[atomicsKey]int{}
+	}
+	at, ok := a.atomicsIndex[key]
+	if !ok {
+		at, *key.list = len(*key.list), append(*key.list, atomics{peer: key.peer})
+		a.atomicsIndex[key] = at
+	}
+	return at
 }
 
 // runAtomics applies at once what this process can, and sends the rest. After an

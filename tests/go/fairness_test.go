@@ -360,6 +360,24 @@ func (c *Child) Borrow(b rdma.Buffer, _ *bool) error {
 	return c.manager.Read(context.Background(), local.inner(), b, rdma.Within(local.gpu.NewBacking(local.guarded)))
 }
 
+func TestInterleavedSignalsToManyOwnersEachReachTheirOwn(t *testing.T) {
+	m := newManager(t, settingsFor("memory"))
+	action := m.NewAction()
+	var signals []rdma.Buffer
+	for range 5 {
+		signals = append(signals, must(newManager(t, settingsFor("memory")).NewSignal()))
+	}
+	for range 3 {
+		for i, signal := range signals {
+			require.NoError(t, action.Signal(signal, int64(i)))
+		}
+	}
+	require.NoError(t, action.Run(t.Context()))
+	for i, signal := range signals {
+		assert.EqualValues(t, 3*i, must(m.Wait(t.Context(), signal, 0)))
+	}
+}
+
 func TestErrorOfAHugeBatchIsShortAndLeadsWithItsCause(t *testing.T) {
 	m := newManager(t, settingsFor("memory"))
 	live, dropped := must(m.Expose(make([]byte, 8))), must(m.Expose(make([]byte, 8)))
