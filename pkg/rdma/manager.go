@@ -105,8 +105,9 @@ func (m *Manager) Configure(s Settings) error {
 	return nil
 }
 
-// IbverbsAvailable reports whether this host has a usable RDMA device.
-func (m *Manager) IbverbsAvailable() bool { return m.verbs.Available() }
+// IbverbsAvailable reports whether this host has a usable RDMA device. While it has
+// none, each call looks again.
+func (m *Manager) IbverbsAvailable() bool { return m.verbs.AvailableNow() }
 
 // Backend names the transport between hosts: "ibverbs", "tcp" or "none".
 func (m *Manager) Backend() string {

@@ -16,6 +16,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"monarch_rdma/internal/cuda"
 	"monarch_rdma/internal/wire"
@@ -32,15 +33,20 @@ const (
 type Host struct {
 	options func() *Options
 
-	opening  sync.Once
+	opening sync.Once
+	// scanning guards the next six fields until available is set. Then only closed changes.
+	scanning sync.Mutex
 	devices  []*ibv.Device
 	nics     []*nic
 	here     topology.Place
-	problems []string // with devices that are of no use
-	closing  sync.Once
+	unopened []string // why devices would not open, or why there are none
+	problems []string // those, and the ports that are of no use
+	closed   bool
+
 	segments segments
 
 	available atomic.Bool
+	retryAt   atomic.Pointer[time.Time] // set while there are ports and none of them works
 }
 
 // nic is one port of a device.
@@ -57,57 +63,20 @@ type nic struct {
 // NewHost opens nothing yet. options returns the same pointer until they change.
 func NewHost(options func() *Options) *Host { return &Host{options: options} }
 
-// Available reports whether any device had a working port when first asked.
-func (h *Host) Available() bool {
-	h.opening.Do(h.open)
-	return h.available.Load()
-}
-
-func (h *Host) open() {
-	var err error
-	if h.devices, err = ibv.OpenAll(); err != nil {
-		h.problems = strings.Split(err.Error(), "\n")
-	}
-	h.here = topology.Here()
-	for _, device := range h.devices {
-		for number := 1; number <= device.Ports && len(h.nics) < maxNICs; number++ {
-			n := &nic{Port: topology.Port{Device: device.Name, Number: number}, host: h, name: device.Name, device: device}
-			if number > 1 {
-				n.name = fmt.Sprintf("%s:%d", device.Name, number)
-			}
-			h.nics = append(h.nics, n)
-			if err := n.try(); err != nil {
-				h.problems = append(h.problems, fmt.Sprintf("%s: %v", n.name, err))
-			} else {
-				h.available.Store(true)
-			}
-		}
-	}
-}
-
-// try makes a queue pair, which some devices that are listed cannot.
-func (n *nic) try() error {
-	port, err := n.device.Port(n.Number, -1)
-	if err != nil {
-		return err
-	}
-	qp, err := n.device.NewTarget(port)
-	if err != nil {
-		return err
-	}
-	return qp.Close()
-}
-
 // Problems says what was wrong with each device that is of no use, or why there
 // are none; and whether there are any to be wrong.
 func (h *Host) Problems() (problems string, hasDevices bool) {
 	h.Available()
+	h.scanning.Lock()
+	defer h.scanning.Unlock()
 	return strings.Join(h.problems, "; "), len(h.nics) > 0
 }
 
 // Describe returns a line for each port and each problem.
 func (h *Host) Describe() (lines []string) {
 	h.Available()
+	h.scanning.Lock()
+	defer h.scanning.Unlock()
 	for _, n := range h.nics {
 		line := fmt.Sprintf("%s: %v", n.name, n.device)
 		if port, err := n.device.Port(n.Number, h.options().GIDIndex); err == nil {
@@ -191,13 +160,15 @@ func (h *Host) usable(o *Options, gpu *cuda.Device) (usable []wire.NIC, down err
 
 // Close lets go of the devices, each of which closes with its last user.
 func (h *Host) Close() {
-	h.opening.Do(func() {})
-	h.closing.Do(func() {
+	h.scanning.Lock()
+	defer h.scanning.Unlock()
+	if !h.closed {
+		h.closed = true
 		h.segments.close()
 		for _, device := range h.devices {
 			device.Close()
 		}
-	})
+	}
 }
 
 // Registrations counts the memory regions that this process has registered.

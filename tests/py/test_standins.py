@@ -133,3 +133,12 @@ def test_benchmark_has_both_gpu_cases():
         ("memory", True),
         ("tcp", True),
     ]
+
+
+@pytest.mark.parametrize(("at_first", "asks"), [("rc down", "get_rdma_backend()"), ("", "is_ibverbs_available()")])
+def test_nic_that_comes_up_after_the_first_buffer_is_used(spawn, at_first, asks):
+    owner, holder = (flawed(spawn, nics=at_first, torch=False, rdma_disable_memory_transport=True) for _ in range(2))
+    assert holder("b.transport", b=owner.expose(8)) == "tcp"
+    for peer in (owner, holder):
+        peer(f"os.environ['STANDIN_NICS'] = 'rc'; eventually(lambda: {asks} in ('ibverbs', True))")
+    assert holder("read(b), b.transport", b=owner.expose(MIB)) == (pattern(MIB), "ibverbs")

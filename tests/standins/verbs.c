@@ -2,6 +2,7 @@
 // reach a GPU, which is all that this is for. It refuses what the providers and the kernel do.
 //
 // STANDIN_NICS gives the kind of the two devices: rc, efa, efa-reads (no RDMA WRITE, and no interrupts) or efa-sends.
+// With "down" as well, their ports are down.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <infiniband/efadv.h>
@@ -131,6 +132,7 @@ int efadv_query_device(struct ibv_context *context, struct efadv_device_attr *at
 
 int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv_port_attr *out) {
   struct ibv_port_attr attr = {IBV_PORT_ACTIVE, IBV_MTU_4096, IBV_MTU_4096, 1, .max_msg_sz = efa() ? 8928 : 1 << 30};
+  if (listed("STANDIN_NICS", "down")) attr.state = IBV_PORT_DOWN;
   attr.link_layer = efa() ? IBV_LINK_LAYER_UNSPECIFIED : IBV_LINK_LAYER_ETHERNET;
   memcpy(out, &attr, offsetof(struct ibv_port_attr, flags));
   return 0;
