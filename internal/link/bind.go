@@ -21,7 +21,7 @@ type Binding struct {
 	Encrypt             bool   // refuse plaintext over TCP
 	Advertise           string // host or host:port, in place of the addresses bound
 
-	// Warn, if set, hears of an address that appeared later and cannot be listened on.
+	// Warn, if set, hears of an address that cannot be listened on, while others can.
 	Warn func(error)
 }
 

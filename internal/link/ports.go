@@ -113,22 +113,21 @@ func (p *tcpPorts) update(ctx context.Context, all []hostAddress, serve func(*so
 	for _, a := range all {
 		p.seenUp[a.ip] = true
 	}
-	later := len(p.sockets) > 0
+	failures := map[netip.Addr]error{}
 	var listening []netip.AddrPort
 	for _, ip := range p.selector.choose(ctx, all) {
 		if !p.bound[ip].IsValid() {
 			if err = p.listen(ip, serve); err != nil {
-				// An IPv6 address cannot be bound at first. The kernel announces when it can.
-				if later && p.binding.Warn != nil && !p.warned[ip] && !errors.Is(err, unix.EADDRNOTAVAIL) {
-					p.warned[ip] = true
-					p.binding.Warn(err)
-				}
+				failures[ip] = err
 				continue
 			}
 		}
 		if !slices.Contains(listening, p.bound[ip]) {
 			listening = append(listening, p.bound[ip])
 		}
+	}
+	if len(p.sockets) > 0 { // otherwise the caller gets the error
+		p.warn(failures)
 	}
 	switch {
 	case len(listening) > 0:
@@ -142,6 +141,17 @@ func (p *tcpPorts) update(ctx context.Context, all []hostAddress, serve func(*so
 		have = append(have, a.device+" "+a.ip.String())
 	}
 	return fault.Errorf(fault.Invalid, "rdma_host %q matches no address of this host, which has: %s", p.binding.Host, strings.Join(have, ", "))
+}
+
+// warn reports each address once, unless it is only not ready, as a new IPv6 address
+// is not. The kernel announces when it is.
+func (p *tcpPorts) warn(failures map[netip.Addr]error) {
+	for ip, err := range failures {
+		if p.binding.Warn != nil && !p.warned[ip] && !errors.Is(err, unix.EADDRNOTAVAIL) {
+			p.warned[ip] = true
+			p.binding.Warn(err)
+		}
+	}
 }
 
 // listen opens a socket at ip, on the same port as the others if that is free.

@@ -97,9 +97,9 @@ func parseTerm(item string, alone bool) (term, error) {
 	return term{name: item, exact: exact}, nil
 }
 
-// fixed reports whether the choice is the same whatever interfaces this host has.
+// fixed reports whether the choice is one address, so that no change to the host matters.
 func (s *selector) fixed() bool {
-	return !s.exclude && s.hostName == "" && !slices.ContainsFunc(s.terms, func(t term) bool { return !t.ip.IsValid() || t.ip.IsUnspecified() })
+	return !s.exclude && len(s.terms) == 1 && s.terms[0].ip.IsValid() && !s.terms[0].ip.IsUnspecified()
 }
 
 // choose returns the addresses to listen on, given those that this host has.

@@ -138,3 +138,15 @@ def test_unknown_variable_warns_once_with_the_nearest():
 def test_variable_that_python_has_removed_is_not_obeyed():
     source = "del os.environ['MONARCH_RDMA_PORT']; print(bytes(read(RDMABuffer(bytearray(b'ok')))))"
     assert run_script(source, rdma_port="nonsense").stdout == "b'ok'\n"
+
+
+def test_address_whose_port_is_taken_is_left_out_with_a_warning(crowded, on):
+    owner = on(crowded, rdma_host="eth0,ib0", rdma_port=7000)
+    owner("""
+        import logging, socket
+        lines, handler, taken = [], logging.Handler(), socket.create_server(("192.0.2.4", 7000))
+        handler.emit = lambda record: lines.append(record.getMessage())
+        logging.getLogger("monarch_rdma").addHandler(handler)
+    """)
+    assert advertised(owner.expose(8)) == {INTERFACES["eth0"]}
+    assert "cannot listen on 192.0.2.4, port 7000" in owner("eventually(lambda: lines); lines[0]")
