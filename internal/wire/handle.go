@@ -142,7 +142,7 @@ var errDamaged = fault.Errorf(fault.Invalid, "the handle is damaged: it was cut 
 // Parse decodes b into h, and keeps no reference to b.
 func (h *Handle) Parse(b []byte) error {
 	if len(b) <= len(handleMagic) || len(b) > maxHandleSize || string(b[:4]) != handleMagic {
-		return fault.Errorf(fault.Invalid, "these %d bytes are not a monarch_rdma handle", len(b))
+		return wrongKind(b, handleMagic)
 	}
 	if b[4] != handleVersion {
 		return needsUpgrade(fmt.Sprintf("has format version %d, and this release reads version %d", b[4], handleVersion))

@@ -29,6 +29,7 @@ const (
 	MappedService
 	RelayService
 	IPCService
+	ModelService
 )
 
 // HolderID is the secret name under which one holder calls one owner. It ties
