@@ -1,6 +1,6 @@
 module monarch_rdma
 
-go 1.26
+go 1.26.0
 
 tool (
 	github.com/go-python/gopy
@@ -10,6 +10,8 @@ tool (
 require (
 	github.com/stretchr/testify v1.12.1
 	github.com/tidwall/btree v1.8.2
+	github.com/zeebo/xxh3 v1.1.0
+	golang.org/x/sync v0.25.0
 	golang.org/x/sys v0.47.0
 )
 
@@ -19,9 +21,7 @@ require (
 	github.com/gonuts/flag v0.1.0 // indirect
 	github.com/klauspost/cpuid/v2 v2.2.10 // indirect
 	github.com/pkg/errors v0.9.1 // indirect
-	github.com/zeebo/xxh3 v1.1.0 // indirect
 	go.yaml.in/yaml/v3 v3.0.5 // indirect
 	golang.org/x/mod v0.22.0 // indirect
-	golang.org/x/sync v0.10.0 // indirect
 	golang.org/x/tools v0.29.0 // indirect
 )

@@ -1,4 +1,4 @@
-// Package counter is atomics, signals and versions, written once for all routes.
+// Package counter is atomics and signals, written once for all routes.
 // They run on the owner's CPU, since a NIC's atomics are not atomic against a CPU's.
 package counter
 
@@ -13,6 +13,7 @@ import (
 	"unsafe"
 
 	"monarch_rdma/internal/cuda"
+	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/link"
 	"monarch_rdma/internal/region"
 	"monarch_rdma/internal/safe"
@@ -61,7 +62,6 @@ type Server struct {
 
 	mu      sync.Mutex
 	waiters map[wire.BufferID]*waiters // none is empty
-	gates   map[wire.BufferID]*gate
 
 	onGPU sync.Mutex // makes a copy out and back one step
 
@@ -80,7 +80,7 @@ type lastRequest struct {
 func NewServer(regions *region.Table) *Server {
 	return &Server{
 		regions: regions, waiters: map[wire.BufferID]*waiters{},
-		gates: map[wire.BufferID]*gate{}, last: map[wire.HolderID]lastRequest{},
+		last: map[wire.HolderID]lastRequest{},
 	}
 }
 
@@ -91,14 +91,10 @@ func (s *Server) Publish(*region.Region) error { return nil }
 func (s *Server) Revoke(batch []*region.Revocation) {
 	for _, r := range batch {
 		s.mu.Lock()
-		due, g := s.takeDue(r.ID, math.MaxInt64), s.gates[r.ID]
-		delete(s.gates, r.ID)
+		due := s.takeDue(r.ID, math.MaxInt64)
 		s.mu.Unlock()
 		for _, w := range due {
 			w.wake(0, wire.Unknown)
-		}
-		if g != nil {
-			g.close()
 		}
 	}
 }
@@ -151,6 +147,17 @@ func (s *Server) Apply(op *wire.Atomic) (old int64, status wire.Status) {
 		s.announce(op.Word.ID, old+op.Operand)
 	}
 	return old, status
+}
+
+// Set gives a counter from [NewWord] a higher value. Its waiters are woken on another
+// goroutine, so the caller may hold locks.
+func (s *Server) Set(r *region.Region, value int64) {
+	(*atomic.Int64)(unsafe.Pointer(&r.Data[0])).Store(value)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.waiters[r.ID] != nil {
+		guard.Go(func() { s.announce(r.ID, value) })
+	}
 }
 
 func (s *Server) announce(id wire.BufferID, value int64) {

@@ -9,7 +9,6 @@ import (
 	"container/list"
 	"sync"
 
-	"monarch_rdma/internal/fault"
 	"monarch_rdma/internal/wire"
 )
 
@@ -190,20 +189,14 @@ func (p *Place) EvictReaders() {
 	}
 }
 
-// Start says that a writer is about to change the tensors. From then on, leaving
-// without a commit tears them. It fails if the writer is not inside, or its version does not rise.
-func (p *Place) Start() error {
+// Start says that a writer is about to change the tensors. From then on, leaving without
+// a commit tears them. It reports false if the writer is not inside, or its version does not rise.
+func (p *Place) Start() bool {
 	g := p.gate
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	switch {
-	case g.writer != p:
-		return fault.Errorf(fault.Failed, "the update is not inside its gate")
-	case p.update.Numbered && p.update.Version <= g.committed.Version:
-		return fault.Errorf(fault.Invalid, "the version has to rise, but %d follows %d", p.update.Version, g.committed.Version)
-	}
-	p.started = true
-	return nil
+	p.started = g.writer == p && (!p.update.Numbered || p.update.Version > g.committed.Version)
+	return p.started
 }
 
 // Commit ends an update that has started. For one from afar, writes is the new

@@ -52,6 +52,7 @@ type Listener struct {
 	mu        sync.Mutex
 	strangers list.List // of *Stream, oldest first
 	fenced    map[wire.HolderID]map[*Stream]chan struct{}
+	bans      bans
 }
 
 // Listen opens a listener under a new identity, and starts serving.
@@ -137,6 +138,7 @@ func (l *Listener) serve(s *Stream) {
 		return
 	}
 	s.Holder, s.Epoch, s.FenceHolder = hello.Holder, hello.Epoch, func() { l.fence(hello.Holder, math.MaxUint64) }
+	s.BanHolder = func() { l.ban(hello.Holder) }
 	service, known := l.services[hello.Service]
 	welcome := wire.Welcome{Version: wire.Version, Instance: l.owner.Instance}
 	switch {
@@ -151,6 +153,9 @@ func (l *Listener) serve(s *Stream) {
 	default:
 		if service.Fenced {
 			defer l.enrol(hello.Holder, s)()
+			if l.banned(hello.Holder) {
+				welcome.Verdict = wire.NoService
+			}
 		}
 		l.fence(hello.Holder, hello.Epoch)
 	}

@@ -24,6 +24,8 @@ type Stream struct {
 	Holder wire.HolderID
 	// FenceHolder, on the owner's end, ends every stream on which this holder can write.
 	FenceHolder func()
+	// BanHolder is FenceHolder for good: no such stream is accepted from this holder again.
+	BanHolder func()
 
 	over carrier // the Socket itself, or TLS or a ring on it
 	usage

@@ -1,7 +1,6 @@
 package model
 
 import (
-	"fmt"
 	"slices"
 
 	"monarch_rdma/internal/shard"
@@ -199,10 +198,10 @@ func (p *Plan) compareTied(m *Merged, key, winner string) {
 }
 
 // Judge returns the keys whose ranks differ, and warnings. Entries that have no hash are passed over.
-func (p *Plan) Judge(hashes map[Source]uint64) (differing map[string]bool, warnings []string) {
+func Judge(comparisons []Comparison, hashes map[Source]uint64) (differing map[string]bool, warnings []string) {
 	differing, untied := map[string]bool{}, map[string]bool{}
 	var amongRanks, amongKeys Problems
-	for _, c := range p.Comparisons {
+	for _, c := range comparisons {
 		known := slices.DeleteFunc(slices.Clone(c.Sources), func(s Source) bool { _, ok := hashes[s]; return !ok })
 		at := slices.IndexFunc(known, func(s Source) bool { return hashes[s] != hashes[known[0]] })
 		switch {
@@ -216,8 +215,8 @@ func (p *Plan) Judge(hashes map[Source]uint64) (differing map[string]bool, warni
 		}
 	}
 	for _, text := range []string{
-		amongRanks.Text(fmt.Sprint("the merged ranks hold different tensors under one key, so every reader gets the first rank's. ",
-			"If they are parts of one tensor, expose each as a TensorShard")),
+		amongRanks.Text("the merged ranks hold different tensors under one key, so every reader gets the first rank's. " +
+			"If they are parts of one tensor, expose each as a TensorShard"),
 		amongKeys.Text("tensors that differ in the owner share their memory here"),
 	} {
 		if text != "" {

@@ -19,6 +19,7 @@ import (
 // race with another in local memory. It is safe for concurrent use.
 type Action struct {
 	manager *Manager
+	peer    func(*wire.Owner) *peer
 
 	lastRoutes atomic.Uint32 // those of the latest inner run
 
@@ -76,7 +77,7 @@ func (a *Action) Release() {
 
 // NewAction returns an empty action.
 func (m *Manager) NewAction() *Action {
-	return &Action{manager: m, claims: newClaims(), index: map[groupKey]int{}}
+	return &Action{manager: m, peer: m.peer, claims: newClaims(), index: map[groupKey]int{}}
 }
 
 // Read adds a read of the buffer into the start of dst, and claims all of dst
@@ -117,7 +118,7 @@ func (a *Action) group(kind wire.Kind, h *wire.Handle, op *transport.Op) *group 
 			return g
 		}
 	}
-	key := groupKey{a.manager.peer(h.Owner).between(gpus), h.Offers, kind}
+	key := groupKey{a.peer(h.Owner).between(gpus), h.Offers, kind}
 	index, ok := a.index[key]
 	if !ok {
 		index = len(a.groups)

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"math/rand/v2"
 	"os"
 	"sync"
 	"sync/atomic"
@@ -26,6 +27,7 @@ type Manager struct {
 	verbs        *verbs.Host
 	dialers      *dialers
 	peers        sync.Map // wire.Instance to *peer
+	seed         uint32   // which of a tensor's replicas it reads
 	closed       atomic.Bool
 	counters     counters
 	staged       [wire.Write + 1]atomic.Bool // by kind, whether that has been logged
@@ -41,7 +43,7 @@ type Manager struct {
 // NewManager returns a manager that has opened nothing yet. The MONARCH_ variables win
 // over the settings. One that cannot work is an error, and an unknown one is logged.
 func NewManager(settings Settings) (*Manager, error) {
-	m := &Manager{running: map[*Transfer]struct{}{}}
+	m := &Manager{seed: rand.Uint32(), running: map[*Transfer]struct{}{}}
 	m.verbs = verbs.NewHost(m.verbsOptions.Load)
 	mapping, copying := shm.NewDialers()
 	m.dialers = newDialers(map[wire.Routes]transport.Dialer{

@@ -13,6 +13,7 @@ import (
 	"monarch_rdma/internal/fault"
 	"monarch_rdma/internal/flight"
 	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/session"
 	"monarch_rdma/internal/stage"
 	"monarch_rdma/internal/transport"
 	"monarch_rdma/internal/wire"
@@ -54,6 +55,8 @@ type contact struct {
 	manager  *Manager
 	counters *counter.Client
 	stages   *stage.Client
+	models   *session.Client
+	quiet    bool                     // its choices of route are not logged
 	awaiting atomic.Pointer[Transfer] // the last to leave an errand
 	adopter  *transport.Adopter
 	byGPUs   sync.Map // transport.GPUs to *peer
@@ -122,6 +125,7 @@ func (p *peer) pardon(began time.Time) bool {
 func newPeer(m *Manager, owner *wire.Owner) *peer {
 	p := &peer{contact: &contact{Peer: link.NewPeer(owner, m.settings.Load().Encrypt), manager: m}, dialers: m.dialers}
 	p.counters, p.stages = counter.NewClient(p.Peer, m.paths), stage.NewClient(p.Peer, p.move)
+	p.models = session.NewClient(p.Peer)
 	p.adopter = transport.NewAdopter(p.adopt)
 	return p
 }
@@ -237,7 +241,7 @@ func (p *peer) dial(ctx context.Context, index int, c choice) error {
 	first := !*p.announcement(index, c)
 	*p.announcement(index, c) = true
 	p.mu.Unlock()
-	if first {
+	if first && !p.quiet {
 		p.announce(index, c)
 	}
 	return nil
@@ -251,6 +255,7 @@ func (p *peer) close() {
 	p.disconnect()
 	p.counters.Close()
 	p.stages.Close()
+	p.models.Close()
 	p.Close()
 }
 

@@ -9,6 +9,7 @@ import (
 	"monarch_rdma/internal/fault"
 	"monarch_rdma/internal/link"
 	"monarch_rdma/internal/region"
+	"monarch_rdma/internal/session"
 	"monarch_rdma/internal/stage"
 	"monarch_rdma/internal/wire"
 	"monarch_rdma/pkg/ipc"
@@ -23,6 +24,7 @@ type server struct {
 	listener *link.Listener
 	counters *counter.Server
 	stages   *stage.Server
+	models   *session.Server
 	routes   wire.Routes // those that it can serve
 	closers  []func()
 	closing  sync.Once
@@ -51,12 +53,13 @@ func (m *Manager) serve() (*server, error) {
 
 	s := &server{regions: region.NewTable()}
 	s.counters = counter.NewServer(s.regions)
+	s.models = session.NewServer(s.regions, s.counters)
 	s.stages = stage.NewServer(s.regions, func() wire.Routes { return s.routes & m.routes() &^ (wire.Mapped | wire.IPC) })
 	services := map[wire.Service]link.Service{
 		wire.ControlService: link.Control(map[wire.Method]link.Handler{
 			wire.DropMethod: s.answerDrop, wire.HoldersMethod: s.answerHolders, wire.WaitMethod: s.counters.AnswerWait,
 		}),
-		wire.GateService:  s.counters.GateService(),
+		wire.GateService:  s.models.GateService(),
 		wire.StageService: s.stages.Service(),
 	}
 	add := func(route wire.Routes, id wire.Service, t exporter) {
@@ -65,6 +68,7 @@ func (m *Manager) serve() (*server, error) {
 		services[id] = t.Service()
 	}
 	add(0, wire.CounterService, s.counters)
+	add(0, wire.ModelService, s.models)
 	add(wire.TCP, wire.TCPService, tcp.NewServer(s.regions, wire.TCP, func() bool { return !m.settings.Load().DisableTCPFallback }))
 	add(wire.Relay, wire.RelayService, tcp.NewServer(s.regions, wire.Relay, func() bool { return true }))
 	add(wire.Verbs, wire.VerbsService, verbs.NewServer(m.verbs, s.regions, func() bool { return m.routes()&wire.Verbs != 0 }))

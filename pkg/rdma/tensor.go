@@ -1,228 +1,160 @@
 package rdma
 
 import (
+	"fmt"
 	"slices"
 
-	"monarch_rdma/internal/stage"
-	"monarch_rdma/internal/stride"
-	"monarch_rdma/internal/transport"
+	"monarch_rdma/internal/shard"
 	"monarch_rdma/internal/wire"
 )
 
-// Layout says where a tensor's elements lie within some memory, in bytes.
-type Layout struct {
-	Offset   int64 // of the element whose indexes are all zero
-	ItemSize int64
-	Shape    []int64
-	Strides  []int64 // any of which may be negative, or in a source zero
-
-	// Index, if not nil, picks and orders the steps along dimension Dim.
-	Dim   int
-	Index []int64
+// Array is a tensor in this process's memory.
+type Array struct {
+	Data   []byte // that all its elements lie in
+	DType  string // as torch and numpy name it, such as "float32"
+	Layout Layout // with no Index
+	// If Whole is not nil, the array is the box at Origin of a tensor of that shape, which
+	// is sharded over several processes.
+	Whole, Origin []int64
+	Backing       Backing // the allocation that Data lies in, if that is known
 }
 
-// ReadTensor adds a read from a layout within the buffer to one within dst,
-// which has to have the same shape. It claims only the bytes that it writes.
-func (a *Action) ReadTensor(dst []byte, to Layout, src Buffer, from Layout, options ...Option) error {
-	return a.addTensor(wire.Read, &src.handle, &from, dst, &to, options)
+// NewArray describes data as a tensor whose last dimension is contiguous, with no gaps.
+func NewArray(data []byte, dtype string, itemSize int64, shape ...int64) Array {
+	strides, stride := make([]int64, len(shape)), itemSize
+	for d := range slices.Backward(shape) {
+		strides[d], stride = stride, stride*shape[d]
+	}
+	return Array{Data: data, DType: dtype, Layout: Layout{ItemSize: itemSize, Shape: shape, Strides: strides}}
 }
 
-// WriteTensor is the reverse of [Action.ReadTensor].
-func (a *Action) WriteTensor(dst Buffer, to Layout, src []byte, from Layout, options ...Option) error {
-	return a.addTensor(wire.Write, &dst.handle, &to, src, &from, options)
+func (a *Array) local() *shard.Local {
+	return &shard.Local{DType: a.DType, Layout: shard.Layout(a.Layout), Whole: a.Whole, Origin: a.Origin}
 }
 
-// maxElements keeps every product of a shape from overflowing.
-const maxElements = 1 << 48
+// Tensor is a handle to a tensor of any shape, whose elements may lie in several owners.
+// Like a [Buffer], it is the permission. It is the same as Python's TensorBuffer.
+type Tensor struct{ tensor wire.Tensor }
 
-// check returns the shape that the layout's index leaves.
-func (l *Layout) check(side string, size int, written bool) (shape []int64, err error) {
-	elements := float64(l.ItemSize)
-	for _, n := range l.Shape {
-		elements *= float64(max(n, 1))
-	}
-	if len(l.Shape) != len(l.Strides) || len(l.Shape) > stride.MaxDims || l.ItemSize <= 0 || elements > maxElements ||
-		slices.ContainsFunc(l.Shape, func(n int64) bool { return n < 0 }) {
-		return nil, invalid("the %s layout is malformed: shape %v, strides %v, items of %d bytes", side, l.Shape, l.Strides, l.ItemSize)
-	}
-	if !slices.Contains(l.Shape, 0) {
-		view := stride.View{Offset: l.Offset, Strides: l.Strides}
-		if low, high, ok := view.Bounds(l.Shape, l.ItemSize); !ok || low < 0 || high > int64(size) {
-			return nil, invalid("the %s layout reaches outside its %d bytes", side, size)
-		}
-		if written && !stride.NewFootprint(l.Shape, l.ItemSize, view).Distinct() {
-			return nil, invalid("data race: elements of the destination share memory, as an expanded tensor's do (shape %v, strides %v)", l.Shape, l.Strides)
-		}
-	}
-	if l.Index == nil {
-		return l.Shape, nil
-	}
-	if l.Dim < 0 || l.Dim >= len(l.Shape) {
-		return nil, invalid("dim %d is out of range for a tensor of %d dimensions", l.Dim, len(l.Shape))
-	}
-	for _, index := range l.Index {
-		if index < 0 || index >= l.Shape[l.Dim] {
-			return nil, invalid("the %s index %d is out of range for a dimension of size %d", side, index, l.Shape[l.Dim])
-		}
-	}
-	if written {
-		if index, ok := repeated(l.Index, l.Shape[l.Dim]); ok {
-			return nil, invalid("data race: the destination's index has %d twice", index)
-		}
-	}
-	shape = slices.Clone(l.Shape)
-	shape[l.Dim] = int64(len(l.Index))
-	return shape, nil
-}
+var errZeroTensor = invalid("the Tensor is a zero value")
 
-// repeated finds an index that is there twice. All are below limit.
-func repeated(indexes []int64, limit int64) (int64, bool) {
-	if limit/64 > 16*int64(len(indexes)) { // too sparse for a bit each
-		sorted := slices.Sorted(slices.Values(indexes))
-		for i := 1; i < len(sorted); i++ {
-			if sorted[i] == sorted[i-1] {
-				return sorted[i], true
-			}
-		}
-		return 0, false
+// ExposeTensor is [Manager.Expose] for an array. Drop its [Tensor.Buffers] to revoke it.
+func (m *Manager) ExposeTensor(a Array, options ...ExposeOption) (Tensor, error) {
+	if len(a.Data) == 0 { // it has no bytes, but its handle still needs an owner and a life
+		a.Data, options = make([]byte, 1), append(slices.Clone(options), OnGPU(GPU{}))
 	}
-	seen := make([]uint64, limit/64+1)
-	for _, index := range indexes {
-		if seen[index/64]>>(index%64)&1 != 0 {
-			return index, true
-		}
-		seen[index/64] |= 1 << (index % 64)
-	}
-	return 0, false
-}
-
-func toFront(values []int64, dim int) []int64 {
-	return slices.Concat(values[dim:dim+1], values[:dim], values[dim+1:])
-}
-
-// view returns the layout, with the indexed dimension, if dim is one, first and as a table.
-func (l *Layout) view(dim int, steps int64) stride.View {
-	if dim < 0 {
-		return stride.View{Offset: l.Offset, Strides: l.Strides}
-	}
-	v := stride.View{Offset: l.Offset, Strides: toFront(l.Strides, dim), Table: make([]int64, steps)}
-	for i := range steps {
-		if v.Table[i] = i * v.Strides[0]; l.Index != nil {
-			v.Table[i] = l.Index[i] * v.Strides[0]
-		}
-	}
-	return v
-}
-
-// planTensor returns nil for a tensor with no elements.
-func planTensor(kind wire.Kind, local *Layout, localSize int, remote *Layout, remoteSize int) (*stride.Plan, error) {
-	shape, err := local.check("local", localSize, kind == wire.Read)
+	// Checked before it is exposed, so that a mistake leaves nothing behind.
+	tensor, err := a.local().Exposed(wire.Handle{Range: wire.Range{Size: uint64(len(a.Data))}, Owner: new(wire.Owner)})
 	if err != nil {
-		return nil, err
+		return Tensor{}, err
 	}
-	theirs, err := remote.check("remote", remoteSize, kind == wire.Write)
-	switch {
-	case err != nil:
-		return nil, err
-	case !slices.Equal(shape, theirs) || local.ItemSize != remote.ItemSize:
-		return nil, invalid("the shapes differ: %v of %d bytes here, and %v of %d bytes in the owner", shape, local.ItemSize, theirs, remote.ItemSize)
-	case local.Index != nil && remote.Index != nil && local.Dim != remote.Dim:
-		return nil, invalid("the two indexes are along different dimensions, %d and %d", local.Dim, remote.Dim)
-	case slices.Contains(shape, 0):
-		return nil, nil
+	b, err := m.Expose(a.Data, options...)
+	if err != nil {
+		return Tensor{}, err
 	}
-	dim, steps := -1, int64(0)
-	for _, l := range []*Layout{local, remote} {
-		if l.Index != nil {
-			dim, steps = l.Dim, shape[l.Dim]
-		}
-	}
-	p := stride.Plan{Shape: shape, Run: local.ItemSize, Local: local.view(dim, steps), Remote: remote.view(dim, steps)}
-	if dim >= 0 {
-		p.Shape = toFront(shape, dim)
-	}
-	p = p.Simplify()
-	return &p, nil
+	tensor.Shards[0].Buffer = b.handle
+	return Tensor{tensor}, nil
 }
 
-func (a *Action) addTensor(kind wire.Kind, h *wire.Handle, remote *Layout, local []byte, layout *Layout, options []Option) error {
-	op, err := newBareOp(kind, h, local, options)
-	if err != nil {
-		return err
+// ParseTensor reads a handle written by [Tensor.MarshalBinary] or by Python's
+// TensorBuffer.to_bytes. It connects nothing.
+func ParseTensor(data []byte) (Tensor, error) {
+	tensor, err := wire.ParseTensor(data)
+	if err == nil && shard.Overlap(tensor.Shards) {
+		err = invalid("the handle's shards overlap without being the same")
 	}
-	p, err := planTensor(kind, layout, len(local), remote, int(h.Size))
+	if err != nil {
+		return Tensor{}, err
+	}
+	return Tensor{tensor}, nil
+}
+
+// UnmarshalBinary is [ParseTensor].
+func (t *Tensor) UnmarshalBinary(data []byte) (err error) {
+	*t, err = ParseTensor(data)
+	return err
+}
+
+// MarshalBinary returns the handle's bytes.
+func (t Tensor) MarshalBinary() ([]byte, error) {
+	if t.tensor.Shards == nil {
+		return nil, errZeroTensor
+	}
+	return t.tensor.Append(nil), nil
+}
+
+// DType is as an [Array]'s.
+func (t Tensor) DType() string { return t.tensor.DType }
+
+// ItemSize is an element's length in bytes.
+func (t Tensor) ItemSize() int64 { return t.tensor.ItemSize }
+
+// Shape is that of the whole tensor.
+func (t Tensor) Shape() []int64 { return slices.Clone(t.tensor.Shape) }
+
+// Buffers returns those that its elements lie in.
+func (t Tensor) Buffers() []Buffer {
+	buffers := make([]Buffer, len(t.tensor.Shards))
+	for i := range buffers {
+		buffers[i] = Buffer{t.tensor.Shards[i].Buffer}
+	}
+	return buffers
+}
+
+// Format prints a description without the keys, whatever the verb.
+func (t Tensor) Format(f fmt.State, _ rune) {
+	_, _ = fmt.Fprintf(f, "tensor of %s%v in %d shards", wire.Printable(t.DType()), t.tensor.Shape, len(t.tensor.Shards))
+}
+
+// Slice returns a handle to the steps from start up to stop along one dimension.
+// It shares the tensor's life and permission.
+func (t Tensor) Slice(dim int, start, stop int64) (Tensor, error) {
+	shape := t.tensor.Shape
+	if dim < 0 || dim >= len(shape) || start < 0 || start > stop || stop > shape[dim] {
+		return Tensor{}, invalid("the range [%d:%d] along dim %d is out of range for a tensor of shape %v", start, stop, dim, shape)
+	}
+	picks := shard.Box(make([]int64, len(shape)), shape)
+	picks[dim].Start, picks[dim].Count = start, stop-start
+	view, err := shard.View(&t.tensor, picks)
+	return Tensor{view}, err
+}
+
+// Indexes pairs steps along one dimension of an array and a tensor. A nil list is every
+// step in order, and negative numbers count from the end.
+type Indexes struct {
+	Dim           int
+	Local, Remote []int64
+}
+
+// ReadArray adds a read of a tensor into an array of the same shape and dtype, or into its
+// box of that shape. With indexes, it gathers only those steps. Each shard that is read
+// counts as an operation. On an error the action is as it was.
+func (a *Action) ReadArray(dst Array, src Tensor, indexes *Indexes) error {
+	return a.addArray(wire.Read, &src.tensor, &dst, indexes)
+}
+
+// WriteArray is the reverse of [Action.ReadArray]. It writes every replica of a shard.
+func (a *Action) WriteArray(dst Tensor, src Array, indexes *Indexes) error {
+	return a.addArray(wire.Write, &dst.tensor, &src, indexes)
+}
+
+func (a *Action) addArray(kind wire.Kind, remote *wire.Tensor, local *Array, indexes *Indexes) (err error) {
+	var copies []shard.Copy
+	switch choice := a.manager.choice(); {
+	case remote.Shards == nil:
+		err = errZeroTensor
+	case indexes == nil:
+		copies, err = shard.Copies(kind, remote, local.local(), choice)
+	default:
+		copies, err = shard.IndexedCopies(kind, remote, local.local(), shard.Indexes(*indexes), choice)
+	}
 	if err != nil {
 		return err
 	}
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	op.Index = a.count
-	if p == nil { // it still has to fail if the buffer was dropped
-		op.Local, op.Backing, op.Remote.Size = nil, nil, 0
-		a.group(kind, h, &op).add(op)
-		a.count++
-		return nil
-	}
-	if op.Backing == nil && h.Offers&wire.Verbs != 0 {
-		op.Backing = a.newBacking(local)
-	}
-	var ops []transport.Op
-	if p.Direct() {
-		ops = stage.Ranges(p, op)
-	}
-	if s := a.manager.server.Load(); s.owns(h) {
-		if err := s.checkTensorOverlap(p, &op); err != nil {
-			return err
-		}
-	}
-	if err := a.claims.claimLazily(func() []stride.Footprint { return footprints(p, local, ops) }, kind == wire.Read); err != nil {
-		return err
-	}
-	if a.count++; ops == nil {
-		a.staged = append(a.staged, staged{a.manager.peer(h.Owner), stage.Job{Kind: kind, Plan: *p, Op: op, Offers: h.Offers, GPU: h.GPU}})
-	} else {
-		a.group(kind, h, &op).adopt(ops)
-	}
-	return nil
+	return a.addCopies(kind, copies, local.Data, []Option{Within(local.Backing)})
 }
 
-// footprints returns the local bytes of a plan, which has those operations if it is direct.
-func footprints(p *stride.Plan, local []byte, ops []transport.Op) (all []stride.Footprint) {
-	if p.Local.Table == nil || ops == nil {
-		return footprintsOf(p.Shape, p.Run, p.Local, local)
-	}
-	for _, op := range ops {
-		all = append(all, spanOf(op.Local).footprint())
-	}
-	return all
-}
-
-func footprintsOf(shape []int64, run int64, v stride.View, memory []byte) (all []stride.Footprint) {
-	v.Offset += int64(transport.AddressOf(memory))
-	if v.Table == nil {
-		return []stride.Footprint{stride.NewFootprint(shape, run, v)}
-	}
-	step := stride.NewFootprint(shape[1:], run, stride.View{Offset: v.Offset, Strides: v.Strides[1:]})
-	for _, place := range v.Table {
-		all = append(all, step.Shift(place))
-	}
-	return all
-}
-
-// checkTensorOverlap is checkOverlap for a tensor.
-func (s *server) checkTensorOverlap(p *stride.Plan, op *transport.Op) error {
-	own := s.memoryOf(&op.Remote)
-	if own == nil || !spanOf(own).overlaps(spanOf(op.Local)) {
-		return nil
-	}
-	local, remote := footprintsOf(p.Shape, p.Run, p.Local, op.Local), footprintsOf(p.Shape, p.Run, p.Remote, own)
-	if slices.Equal(p.Local.Strides, p.Remote.Strides) && slices.EqualFunc(local, remote, func(a, b stride.Footprint) bool { return a.Start == b.Start }) {
-		return nil
-	}
-	c := newClaims()
-	_ = c.claimAll(remote, false) // the first claims cannot race
-	if c.claimAll(local, true) != nil {
-		return invalid("data race: the local tensor overlaps the buffer's own elements in %v", spanOf(own))
-	}
-	return nil
+// choice says which of a tensor's replicas this process reads.
+func (m *Manager) choice() shard.Choice {
+	return shard.Choice{Seed: m.seed, Near: func(owner *wire.Owner) bool { return m.peer(owner).SameSite() }}
 }

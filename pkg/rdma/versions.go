@@ -1,84 +1,115 @@
 package rdma
 
 import (
-	"bytes"
-	"cmp"
 	"context"
 	"slices"
 	"time"
 
 	"monarch_rdma/internal/counter"
 	"monarch_rdma/internal/fault"
+	"monarch_rdma/internal/gate"
+	"monarch_rdma/internal/session"
 	"monarch_rdma/internal/wire"
 )
 
 // NewVersions returns a counter of the updates to some of this process's
 // buffers, from zero, which keeps readers apart from those updates. It travels
 // and is dropped like any buffer. With [ReadOnly], only this process updates.
+// For tensors by name, see [Manager.ExposeModel].
 //
 // An update waits for the reads in flight, and new reads wait for it. They are
 // all let in before the next update, so neither side starves.
 func (m *Manager) NewVersions(options ...ExposeOption) (Buffer, error) {
-	b, err := m.Expose(counter.NewWord(), append([]ExposeOption{Immutable()}, options...)...)
-	if err == nil {
-		s := m.server.Load()
-		if r := s.regions.Find(b.handle.ID); r != nil {
-			s.counters.AddGate(r)
-		}
-	}
+	b, _, err := m.newRank(0, options)
 	return b, err
+}
+
+func (m *Manager) newRank(version int64, options []ExposeOption) (Buffer, *session.Rank, error) {
+	b, err := m.Expose(counter.NewWord(), append([]ExposeOption{Immutable()}, options...)...)
+	if err != nil {
+		return Buffer{}, nil, err
+	}
+	s := m.server.Load()
+	versions := s.regions.Find(b.handle.ID)
+	if versions == nil {
+		return Buffer{}, nil, fault.ErrClosed
+	}
+	b.handle.AnnounceModelService()
+	return b, s.models.Add(versions, version), nil
 }
 
 // Update is an owner's change to the buffers that some versions count.
 type Update struct {
 	// Ready ends when the buffers may be changed.
 	Ready *Transfer
-	turn  *counter.Turn
+	place *gate.Place
 }
 
 // StartUpdate asks for an update. Readers that are still reading after the
 // timeout start again. The update has to be ended, whatever comes of Ready.
 func (m *Manager) StartUpdate(versions Buffer, timeout time.Duration) (*Update, error) {
+	return m.startUpdate(versions, gate.Update{}, timeout)
+}
+
+func (m *Manager) startUpdate(versions Buffer, update gate.Update, timeout time.Duration) (*Update, error) {
 	if !m.Owns(versions) {
 		return nil, invalid("only the owner %s can update in place", versions.Owner())
 	}
-	// Putting the readers out comes first. Past that, it is another update that is in the way.
+	// Allow a second beyond the timeout for evicting readers.
 	t, err := m.newTransfer(1, timeout+min(time.Second, NoTimeout-timeout))
 	if err != nil {
 		return nil, err
 	}
-	turn, _, status := m.server.Load().counters.Request(&versions.handle.Range, true, 0)
-	if turn == nil {
-		t.conclude("update", versions.handle.Owner, status.Err())
+	owner, rank := versions.handle.Owner, m.server.Load().models.Find(&versions.handle.Range)
+	if rank == nil {
+		t.conclude("update", owner, wire.Unknown.Err())
 		return &Update{Ready: t}, nil
 	}
-	t.perform("update", versions.handle.Owner, func(ctx context.Context) error {
-		if standing, status := turn.Await(ctx, timeout); status != wire.OK || standing.Inside {
-			return status.Err()
+	place := rank.Gate.Write(update)
+	outcome := func(cause error) error {
+		switch state := place.State(); {
+		case rank.Gate.Closed():
+			return wire.Unknown.Err()
+		case !state.Inside:
+			return fault.Errorf(fault.KindOf(cause), "%w: another update has not ended", cause)
+		case update.Numbered && update.Version <= state.Committed.Version:
+			return invalid("the version has to rise, but %d would follow %d", update.Version, state.Committed.Version)
 		}
-		return fault.Errorf(fault.KindOf(context.Cause(ctx)), "%w: another update has not ended", context.Cause(ctx))
-	})
-	return &Update{t, turn}, nil
+		return nil
+	}
+	if isClosed(place.Settled()) {
+		t.conclude("update", owner, outcome(nil))
+	} else {
+		t.perform("update", owner, func(ctx context.Context) error {
+			session.Await(ctx, place, timeout)
+			return outcome(context.Cause(ctx))
+		})
+	}
+	return &Update{t, place}, nil
 }
 
 // Begin says, once Ready has succeeded, that the buffers are about to change.
 func (u *Update) Begin() {
-	if u.turn != nil {
-		u.turn.Begin()
+	if u.place != nil {
+		u.place.Start()
 	}
 }
 
 // End ends the update. If it has begun and is complete, the version goes up by
-// one. If it has begun and is not, reads wait for the next that is.
+// one, or to the update's own. If it has begun and is not, reads wait for the next that is.
 func (u *Update) End(complete bool) {
 	u.Ready.Cancel()
-	if u.turn != nil {
-		u.turn.Leave(complete)
+	switch {
+	case u.place == nil:
+	case complete:
+		u.place.Commit(0)
+	default:
+		u.place.Leave()
 	}
 }
 
 // ReadVersion runs the action, as often as it takes, while all the versions
-// stand at one number, which it returns. The action is of reads.
+// stand at one step of training, whose number it returns. The action is of reads.
 func (a *Action) ReadVersion(ctx context.Context, versions ...Buffer) (int64, error) {
 	return value(ctx, func() (*Transfer, error) { return a.StartReadVersion(NoTimeout, versions...) })
 }
@@ -90,49 +121,62 @@ func (a *Action) WriteVersion(ctx context.Context, versions ...Buffer) (int64, e
 
 // StartReadVersion is [Action.ReadVersion] as a transfer, whose Value is the result.
 func (a *Action) StartReadVersion(timeout time.Duration, versions ...Buffer) (*Transfer, error) {
-	return a.startVersioned("read", timeout, versions, func(ctx context.Context, gates []counter.Gate) (int64, error) {
-		entered := false
-		version, err := counter.Read(ctx, gates, func(ctx context.Context) error {
-			entered = true
-			return a.runInner(ctx)
-		})
-		if fault.KindOf(err) == fault.Timeout && !entered {
-			err = fault.Errorf(fault.Timeout, "%w with no version to read: an update is under way or has failed, or the owners' versions differ", err)
-		}
-		return version, err
+	return a.startVersioned("read", timeout, versions, func(ctx context.Context, gates []session.Gate, deadline time.Time) (int64, error) {
+		return session.Read(ctx, gates, deadline, func(*session.Visits) error { return a.runInner(ctx) })
 	})
 }
 
 // StartWriteVersion is [Action.WriteVersion] as a transfer, whose Value is the result.
 func (a *Action) StartWriteVersion(timeout time.Duration, versions ...Buffer) (*Transfer, error) {
-	return a.startVersioned("write", timeout, versions, func(ctx context.Context, gates []counter.Gate) (int64, error) {
-		return counter.Write(ctx, gates, min(timeout/2, 30*time.Second), a.runInner)
+	return a.startVersioned("write", timeout, versions, func(ctx context.Context, gates []session.Gate, deadline time.Time) (int64, error) {
+		return session.Write(ctx, gates, deadline, a.runInner)
 	})
 }
 
-func (a *Action) startVersioned(operation string, timeout time.Duration, versions []Buffer, f func(context.Context, []counter.Gate) (int64, error)) (*Transfer, error) {
+func (a *Action) startVersioned(operation string, timeout time.Duration, versions []Buffer,
+	f func(context.Context, []session.Gate, time.Time) (int64, error),
+) (*Transfer, error) {
 	if len(versions) == 0 || slices.ContainsFunc(versions, func(b Buffer) bool { return b.handle.Owner == nil }) {
 		return nil, errZeroBuffer
 	}
-	var gates []counter.Gate
+	var gates []session.Gate
+	seen := map[wire.Range]bool{}
 	for _, b := range versions {
-		gates = append(gates, counter.Gate{Peer: a.manager.peer(b.handle.Owner).Peer, Counter: b.handle.Range})
+		if !seen[b.handle.Range] {
+			seen[b.handle.Range] = true
+			gates = append(gates, session.Gate{Client: a.manager.peer(b.handle.Owner).models, Versions: &b.handle})
+		}
 	}
-	slices.SortFunc(gates, func(a, b counter.Gate) int {
-		return cmp.Or(bytes.Compare(a.Peer.Owner.Instance[:], b.Peer.Owner.Instance[:]), cmp.Compare(a.Counter.ID, b.Counter.ID))
+	return a.startGated(operation, versions[0].handle.Owner, timeout, func(ctx context.Context, deadline time.Time) (int64, wire.Routes, error) {
+		version, err := f(ctx, gates, deadline)
+		return version, wire.Routes(a.lastRoutes.Load()), err
 	})
+}
+
+// startGated starts f, which enters gates, once the GPU work that the action waits for has ended.
+func (a *Action) startGated(operation string, owner *wire.Owner, timeout time.Duration,
+	f func(ctx context.Context, deadline time.Time) (version int64, _ wire.Routes, _ error),
+) (*Transfer, error) {
 	t, err := a.manager.newTransfer(1, timeout)
 	if err != nil {
 		return nil, err
 	}
+	var deadline time.Time
+	if timeout < NoTimeout/2 {
+		deadline = time.Now().Add(timeout + deadlineSlack)
+	}
 	a.mu.Lock()
 	marks := a.pendingMarks()
 	a.mu.Unlock()
-	t.perform(operation, versions[0].handle.Owner, func(ctx context.Context) (err error) {
+	t.perform(operation, owner, func(ctx context.Context) error {
 		t.awaitMarks(ctx, marks) // outside the gates, where that keeps nobody waiting
-		t.value, err = f(ctx, slices.Compact(gates))
-		t.routes.Store(a.lastRoutes.Load())
+		version, routes, err := f(ctx, deadline)
+		t.value = version
+		t.routes.Store(uint32(routes))
 		return err
 	})
 	return t, nil
 }
+
+// deadlineSlack lets a holder that is running time out by itself, before an owner puts it out.
+const deadlineSlack = 100 * time.Millisecond

@@ -1,0 +1,255 @@
+package session
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"monarch_rdma/internal/fault"
+	"monarch_rdma/internal/flight"
+	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/wire"
+)
+
+// Client is a holder's session with one owner: one stream, which all its reads share.
+type Client struct {
+	peer      *link.Peer
+	dialing   flight.Flight
+	lastPlace atomic.Int64
+
+	mu     sync.Mutex
+	caller *link.Caller
+	closed bool
+}
+
+// NewClient connects nothing yet.
+func NewClient(peer *link.Peer) *Client { return &Client{peer: peer} }
+
+// Close ends the stream, and so gives up every place.
+func (c *Client) Close() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.closed = true
+	if c.caller != nil {
+		c.caller.Close()
+	}
+}
+
+func (c *Client) current() *link.Caller {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.caller != nil {
+		select {
+		case <-c.caller.Ended():
+			c.caller = nil
+		default:
+		}
+	}
+	return c.caller
+}
+
+func (c *Client) connect(ctx context.Context) (*link.Caller, error) {
+	if caller := c.current(); caller != nil {
+		return caller, nil
+	}
+	err := c.dialing.Do(ctx, func(ctx context.Context) error {
+		stream, err := c.peer.Dial(ctx, wire.ModelService, link.AnyPath)
+		if err != nil {
+			return err
+		}
+		current := c.current()
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		switch {
+		case c.closed:
+			stream.Close()
+			return fault.ErrClosed
+		case current != nil || c.caller != nil: // an abandoned dial got there first
+			stream.Close()
+		default:
+			c.caller = link.NewCaller(stream)
+		}
+		return nil
+	})
+	caller := c.current()
+	if err == nil && caller == nil {
+		err = link.ErrHungUp
+	}
+	return caller, err
+}
+
+// errLostPlace means that an attempt has to start again, through nobody's fault.
+var errLostPlace = errors.New("the place at the gate was lost")
+
+// retry calls attempt until it has not lost a place or a stream.
+func retry[T any](ctx context.Context, attempt func() (T, error)) (result T, err error) {
+	for backoff := new(link.Backoff); ; {
+		if err := backoff.Wait(ctx); err != nil {
+			return result, err
+		}
+		if result, err = attempt(); !errors.Is(err, errLostPlace) && !errors.Is(err, link.ErrHungUp) {
+			return result, err
+		}
+	}
+}
+
+// inParallel calls f with each number below count. The first error cancels the rest.
+func inParallel(ctx context.Context, count, atOnce int, f func(ctx context.Context, i int) error) error {
+	if count == 1 {
+		return f(ctx, 0)
+	}
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(max(atOnce, 1))
+	for i := range count {
+		group.Go(func() (err error) {
+			defer guard.Catch(&err)
+			return f(ctx, i)
+		})
+	}
+	return group.Wait()
+}
+
+func askState(ctx context.Context, caller *link.Caller, method wire.Method, body []byte) (wire.GateState, error) {
+	reply, err := caller.Call(ctx, method, body)
+	if err != nil {
+		return wire.GateState{}, err
+	}
+	return wire.ParseGateState(reply)
+}
+
+// look returns the state of a gate, without taking a place there.
+func (c *Client) look(ctx context.Context, versions *wire.Range) (wire.GateState, error) {
+	caller, err := c.connect(ctx)
+	if err != nil {
+		return wire.GateState{}, err
+	}
+	return askState(ctx, caller, wire.LookMethod, versions.Append(nil))
+}
+
+// pagesAtOnce is how many pages of a document are on their way together.
+const pagesAtOnce = 32
+
+// fetch returns a whole document. If it is replaced meanwhile, the error is errLostPlace.
+func (c *Client) fetch(ctx context.Context, request wire.Fetch, limit int64) ([]byte, error) {
+	caller, err := c.connect(ctx)
+	if err != nil {
+		return nil, err
+	}
+	page := func(ctx context.Context, index int) (size int64, text []byte, err error) {
+		one := request
+		one.Offset = int64(index) * wire.PageSize
+		reply, err := caller.Call(ctx, wire.FetchMethod, one.Append(nil))
+		if err != nil {
+			return 0, nil, err
+		}
+		if len(reply) < 8 {
+			return 0, nil, errLostPlace
+		}
+		size, _ = wire.ParseValue(reply[:8])
+		if size < one.Offset || size > limit || int64(len(reply)-8) != min(size-one.Offset, wire.PageSize) {
+			return 0, nil, fmt.Errorf("%w: a page that does not fit its document", wire.ErrProtocol)
+		}
+		return size, reply[8:], nil
+	}
+	size, first, err := page(ctx, 0)
+	if err != nil || size <= wire.PageSize {
+		return first, err
+	}
+	document := make([]byte, size)
+	copy(document, first)
+	return document, inParallel(ctx, int((size-1)/wire.PageSize), pagesAtOnce, func(ctx context.Context, i int) error {
+		_, text, err := page(ctx, i+1)
+		copy(document[(i+1)*wire.PageSize:], text)
+		return err
+	})
+}
+
+// A visit is a holder's place at one gate, on one stream.
+type visit interface {
+	// enter asks for the place, or goes on waiting for it, until request.Wait has passed.
+	enter(ctx context.Context, request wire.Enter) (wire.GateState, error)
+	// start says that a writer is about to write.
+	start(ctx context.Context) (wire.GateState, error)
+	// exit is a [wire.Exit]. The visit can enter again.
+	exit(ctx context.Context, writes int64) (wire.GateState, error)
+	// abandon gives the place up, if it is still held, without waiting.
+	abandon()
+	// lost is closed when the stream has ended.
+	lost() <-chan struct{}
+}
+
+// visit returns one to the gate of those versions.
+func (c *Client) visit(ctx context.Context, versions *wire.Handle) (visit, error) {
+	if !versions.HasModelService() {
+		v := &gateVisit{peer: c.peer, versions: versions.Range}
+		return v, v.dial(ctx)
+	}
+	caller, err := c.connect(ctx)
+	return &modelVisit{caller: caller, versions: versions.Range, place: c.lastPlace.Add(1)}, err
+}
+
+// modelVisit is a visit by the model service.
+type modelVisit struct {
+	caller   *link.Caller
+	versions wire.Range
+	place    int64
+	held     bool
+}
+
+func (v *modelVisit) enter(ctx context.Context, request wire.Enter) (wire.GateState, error) {
+	request.Gate, request.Place, v.held = v.versions, v.place, true
+	return askState(ctx, v.caller, wire.EnterMethod, request.Append(nil))
+}
+
+func (v *modelVisit) start(ctx context.Context) (wire.GateState, error) {
+	return askState(ctx, v.caller, wire.StartMethod, wire.AppendValue(nil, v.place))
+}
+
+func (v *modelVisit) exit(ctx context.Context, writes int64) (wire.GateState, error) {
+	state, err := askState(ctx, v.caller, wire.ExitMethod, (&wire.Exit{Place: v.place, Writes: writes}).Append(nil))
+	v.held = err != nil
+	return state, err
+}
+
+// exitTimeout is how long an owner has to acknowledge that a place has been abandoned.
+const exitTimeout = 5 * time.Second
+
+func (v *modelVisit) abandon() {
+	if !v.held {
+		return
+	}
+	guard.Go(func() {
+		ctx, stop := context.WithTimeout(context.Background(), exitTimeout)
+		defer stop()
+		if _, err := v.exit(ctx, 0); err != nil {
+			v.caller.Close() // the one other way to give it up
+		}
+	})
+}
+
+func (v *modelVisit) lost() <-chan struct{} { return v.caller.Ended() }
+
+// hashes returns those of some entries. The place has to be inside.
+func (v *modelVisit) hashes(ctx context.Context, entries []int64) (hashes []uint64, err error) {
+	for ; len(entries) > 0; entries = entries[min(len(entries), wire.MaxDigests):] {
+		request := wire.Digest{Place: v.place, Entries: entries[:min(len(entries), wire.MaxDigests)]}
+		reply, err := v.caller.Call(ctx, wire.DigestMethod, request.Append(nil))
+		if err != nil {
+			return nil, err
+		}
+		if len(reply) != 8*len(request.Entries) {
+			return nil, errLostPlace
+		}
+		for ; len(reply) > 0; reply = reply[8:] {
+			hash, _ := wire.ParseValue(reply[:8])
+			hashes = append(hashes, uint64(hash))
+		}
+	}
+	return hashes, nil
+}

@@ -1,0 +1,202 @@
+// Package session is the model service: an owner's ranks, and a holder's reads and writes
+// of them. It joins the pure logic of packages gate and model to streams and transfers.
+package session
+
+import (
+	"slices"
+	"sync"
+
+	"github.com/zeebo/xxh3"
+
+	"monarch_rdma/internal/fault"
+	"monarch_rdma/internal/gate"
+	"monarch_rdma/internal/model"
+	"monarch_rdma/internal/region"
+	"monarch_rdma/internal/stage"
+	"monarch_rdma/internal/stride"
+	"monarch_rdma/internal/wire"
+)
+
+// Rank is an owner's part of a model: a gate, and the tensors behind it.
+type Rank struct {
+	Gate *gate.Gate
+
+	regions  *region.Table
+	versions *region.Region
+
+	mu       sync.Mutex
+	table    wire.Table
+	encoded  string // the table, once a holder has asked for it
+	outline  wire.Outline
+	buffers  map[wire.BufferID]*region.Region // of the table
+	retired  []*region.Region                 // dropped, and perhaps not yet released
+	dropped  bool
+	hashes   map[int64]uint64 // by entry
+	hashedAt wire.Stamp
+}
+
+// OpenToWriters reports whether holders may update the rank.
+func (r *Rank) OpenToWriters() bool { return r.versions.Access&wire.Droppable != 0 }
+
+// Documents returns the rank's table and outline.
+func (r *Rank) Documents() (wire.Table, wire.Outline) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.table, r.outline
+}
+
+// SetTable replaces the rank's tensors, whose buffers have to be this process's. The rank
+// drops each buffer once no entry has it, or the rank is dropped itself. The caller is inside
+// the gate as its writer, unless the rank's handle does not exist yet.
+func (r *Rank) SetTable(entries []wire.Entry) error {
+	buffers, err := r.buffersOf(entries)
+	if err != nil {
+		return err
+	}
+	r.mu.Lock()
+	old := r.buffers
+	if r.dropped {
+		old, err = buffers, wire.Unknown.Err()
+		buffers = nil
+	} else {
+		r.table, r.encoded, r.buffers, r.hashes = wire.Table{Generation: r.table.Generation + 1, Entries: entries}, "", buffers, nil
+	}
+	r.mu.Unlock()
+	var unused []*region.Region
+	for id, buffer := range old {
+		if buffers[id] == nil {
+			unused = append(unused, buffer)
+		}
+	}
+	r.retire(unused)
+	return err
+}
+
+func (r *Rank) buffersOf(entries []wire.Entry) (map[wire.BufferID]*region.Region, error) {
+	if len(entries) > wire.MaxKeys {
+		return nil, fault.Errorf(fault.Invalid, "a model can have %d tensors in one process, not %d", wire.MaxKeys, len(entries))
+	}
+	buffers, keys := map[wire.BufferID]*region.Region{}, map[string]bool{}
+	var problems model.Problems
+	for i := range entries {
+		e := &entries[i]
+		switch {
+		case len(e.Key) > wire.MaxKeySize:
+			problems.Add(e.Key, "a key can have %d bytes, not %d", wire.MaxKeySize, len(e.Key))
+		case keys[e.Key]:
+			problems.Add(e.Key, "is there twice")
+		case len(e.Shards) != 1:
+			problems.Add(e.Key, "is not one tensor of this process")
+		default:
+			want := &e.Shards[0].Buffer
+			if buffer := r.regions.Find(want.ID); buffer != nil && buffer.Key.Equal(&want.Key) {
+				buffers[want.ID] = buffer
+			} else {
+				problems.Add(e.Key, "has been dropped, or is another process's")
+			}
+		}
+		keys[e.Key] = true
+	}
+	return buffers, problems.Err("cannot expose the model")
+}
+
+// SetOutline replaces the outline, as SetTable does the tensors.
+func (r *Rank) SetOutline(text string) error {
+	if len(text) > wire.MaxOutline {
+		return fault.Errorf(fault.Invalid, "a model's plain values can take %d MiB, not %d", wire.MaxOutline>>20, len(text)>>20)
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if text != r.outline.Text || r.outline.Generation == 0 {
+		r.outline = wire.Outline{Generation: r.outline.Generation + 1, Text: text}
+	}
+	return nil
+}
+
+// retire drops some buffers, and returns all that the rank has dropped and that are still in use.
+func (r *Rank) retire(buffers []*region.Region) []*region.Region {
+	r.regions.DropAll(buffers)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.retired = slices.DeleteFunc(append(r.retired, buffers...), func(buffer *region.Region) bool {
+		select {
+		case <-buffer.Released():
+			return true
+		default:
+			return false
+		}
+	})
+	return slices.Clone(r.retired)
+}
+
+// drop closes the gate and drops every tensor. It returns the buffers that are still in use.
+func (r *Rank) drop() []*region.Region {
+	r.Gate.Close()
+	r.mu.Lock()
+	var all []*region.Region
+	for _, buffer := range r.buffers {
+		all = append(all, buffer)
+	}
+	r.dropped, r.buffers = true, nil
+	r.mu.Unlock()
+	return r.retire(all)
+}
+
+// describe adds the generations of the rank's documents to the state of its gate.
+func (r *Rank) describe(state wire.GateState) (wire.Status, []byte) {
+	r.mu.Lock()
+	state.Table, state.Outline = r.table.Generation, r.outline.Generation
+	r.mu.Unlock()
+	return wire.OK, state.Append(nil)
+}
+
+// page answers a [wire.Fetch].
+func (r *Rank) page(f *wire.Fetch) []byte {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	document, generation := r.outline.Text, r.outline.Generation
+	if !f.Outline {
+		if r.encoded == "" {
+			r.encoded = string(r.table.Append(nil))
+		}
+		document, generation = r.encoded, r.table.Generation
+	}
+	size := int64(len(document))
+	if generation != f.Generation || f.Offset < 0 || f.Offset > size {
+		return nil
+	}
+	return append(wire.AppendValue(nil, size), document[f.Offset:min(f.Offset+wire.PageSize, size)]...)
+}
+
+// hash returns that of an entry's elements, in the order of their indexes. The caller is
+// inside the gate, at that stamp.
+func (r *Rank) hash(entry int64, at wire.Stamp) (uint64, wire.Status) {
+	r.mu.Lock()
+	if r.hashes == nil || r.hashedAt != at {
+		r.hashes, r.hashedAt = map[int64]uint64{}, at
+	}
+	hashes, entries := r.hashes, r.table.Entries
+	sum, known := hashes[entry]
+	r.mu.Unlock()
+	if known {
+		return sum, wire.OK
+	}
+	if entry < 0 || entry >= int64(len(entries)) {
+		return 0, wire.BadRequest
+	}
+	t := &entries[entry]
+	s := &t.Shards[0]
+	buffer, status := r.regions.Acquire(&s.Buffer.Range, wire.Read, 0)
+	if buffer == nil {
+		return 0, status
+	}
+	defer buffer.Release()
+	hasher, view := xxh3.New(), stride.View{Offset: int64(s.Buffer.Offset) + s.Offset, Strides: s.Strides}
+	if !s.Empty() && stage.Scan(buffer, s.Shape, t.ItemSize, view, hasher) != nil {
+		return 0, wire.BadMemory
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	hashes[entry] = hasher.Sum64()
+	return hashes[entry], wire.OK
+}

@@ -1,0 +1,222 @@
+package session
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"monarch_rdma/internal/fault"
+	"monarch_rdma/internal/gate"
+	"monarch_rdma/internal/wire"
+)
+
+// Gate names one rank's gate, and the session that reaches it.
+type Gate struct {
+	Client   *Client
+	Versions *wire.Handle
+}
+
+// Visits is a holder's places at all of a model's gates.
+type Visits struct {
+	gates    []Gate
+	deadline time.Time // zero for none
+	all      []visit
+	// States has what each gate last said.
+	States []wire.GateState
+}
+
+func visitAll(ctx context.Context, gates []Gate, deadline time.Time) (*Visits, error) {
+	v := &Visits{gates: gates, deadline: deadline, all: make([]visit, len(gates)), States: make([]wire.GateState, len(gates))}
+	return v, v.each(ctx, func(ctx context.Context, i int) (err error) {
+		v.all[i], err = gates[i].Client.visit(ctx, gates[i].Versions)
+		return err
+	})
+}
+
+func (v *Visits) each(ctx context.Context, f func(ctx context.Context, i int) error) error {
+	return inParallel(ctx, len(v.gates), len(v.gates), f)
+}
+
+// ask has each visit do something that yields the state of its gate.
+func (v *Visits) ask(ctx context.Context, f func(ctx context.Context, i int) (wire.GateState, error)) error {
+	return v.each(ctx, func(ctx context.Context, i int) error {
+		state, err := f(ctx, i)
+		if err == nil {
+			v.States[i] = state
+		}
+		return err
+	})
+}
+
+func (v *Visits) abandon() {
+	for _, one := range v.all {
+		if one != nil {
+			one.abandon()
+		}
+	}
+}
+
+func (v *Visits) allInside() bool {
+	return !slices.ContainsFunc(v.States, func(s wire.GateState) bool { return !s.Inside })
+}
+
+// request returns an Enter that carries the holder's deadline.
+func (v *Visits) request(wait time.Duration) wire.Enter {
+	request := wire.Enter{Wait: int64(wait)}
+	if !v.deadline.IsZero() {
+		request.Deadline = int64(max(time.Until(v.deadline), 1))
+	}
+	return request
+}
+
+// Read calls read, as often as it takes, while it is inside every gate at one step of
+// training. It returns that step's version.
+func Read(ctx context.Context, gates []Gate, deadline time.Time, read func(*Visits) error) (int64, error) {
+	return retry(ctx, func() (int64, error) {
+		v, err := visitAll(ctx, gates, deadline)
+		defer v.abandon()
+		if err != nil {
+			return 0, err
+		}
+		if err := v.enterTogether(ctx); err != nil {
+			return 0, v.explain(err)
+		}
+		version, failure := gate.Version(v.States), read(v)
+		if failure != nil && fault.KindOf(failure) != fault.Dropped {
+			return 0, failure
+		}
+		// A reader that was put out may have read parts of two steps, or a tensor that has since moved.
+		if err := v.ask(ctx, func(ctx context.Context, i int) (wire.GateState, error) { return v.all[i].exit(ctx, 0) }); err != nil {
+			return 0, err
+		}
+		if !v.allInside() {
+			return 0, errLostPlace
+		}
+		return version, failure
+	})
+}
+
+const (
+	// round is how long a reader waits at the gates before it compares them again.
+	round = 200 * time.Millisecond
+	// maxRounds is the most that it stays inside some gates while it waits at others.
+	maxRounds = 10
+	// longWait is how long it waits at one gate while it is inside none.
+	longWait = time.Second
+)
+
+// enterTogether returns once the reader is inside every gate, and the ranks agree.
+//
+// Ranks that train together wait for each other inside their updates. So a reader that
+// is inside one gate and waits at another may be holding up both. It does that only
+// briefly, and otherwise leaves them all and waits for the rank that is behind.
+func (v *Visits) enterTogether(ctx context.Context) error {
+	var target wire.Stamp
+	for rounds := 1; ; {
+		agreed, err := v.gather(ctx, &target, rounds)
+		if agreed || err != nil {
+			return err
+		}
+		behind := slices.IndexFunc(v.States, func(s wire.GateState) bool { return !s.Inside })
+		err = v.each(ctx, func(ctx context.Context, i int) (err error) {
+			if i != behind {
+				_, err = v.all[i].exit(ctx, 0)
+				v.States[i].Inside = false
+			}
+			return err
+		})
+		if err != nil {
+			return err
+		}
+		request := v.request(longWait)
+		request.Least = target
+		state, err := v.all[behind].enter(ctx, request)
+		if err != nil {
+			return err
+		}
+		// Ranks that do move on, but out of step, need a longer wait to be caught together.
+		if v.States[behind] = state; state.Inside {
+			rounds = min(2*rounds+1, maxRounds)
+		} else {
+			rounds = 0
+		}
+	}
+}
+
+// gather queues at every gate for the target, which it moves to the newest step that any
+// rank has or is about to have. It gives up after some rounds of being inside only some.
+func (v *Visits) gather(ctx context.Context, target *wire.Stamp, rounds int) (agreed bool, err error) {
+	haveMarks := !slices.ContainsFunc(v.gates, func(g Gate) bool { return !g.Versions.HasModelService() })
+	for wait, keep := time.Duration(0), false; ; {
+		if len(v.gates) == 1 {
+			wait = time.Minute
+		}
+		err := v.ask(ctx, func(ctx context.Context, i int) (wire.GateState, error) {
+			if keep && v.States[i].Inside {
+				return v.States[i], nil
+			}
+			request := v.request(wait)
+			request.Least = *target
+			return v.all[i].enter(ctx, request)
+		})
+		if err != nil {
+			return false, err
+		}
+		newest, agreed := gate.Target(v.States, haveMarks)
+		switch {
+		case agreed:
+			return true, nil
+		case newest != *target && len(v.gates) > 1:
+			*target, wait, keep = newest, 0, false
+			continue
+		case v.allInside(): // which no honest owners can be, at one target and without agreeing
+			return false, fmt.Errorf("%w: a gate let a reader in too early", wire.ErrProtocol)
+		case slices.ContainsFunc(v.States, func(s wire.GateState) bool { return s.Inside }):
+			if rounds--; rounds < 0 {
+				return false, nil
+			}
+		}
+		wait, keep = round, true
+	}
+}
+
+// maxNamed is how many ranks an error names at each version.
+const maxNamed = 3
+
+// explain adds to a timeout why there was nothing to read.
+func (v *Visits) explain(err error) error {
+	if fault.KindOf(err) != fault.Timeout {
+		return err
+	}
+	var order []string
+	ranks := map[string][]string{}
+	for i, s := range v.States {
+		where := fmt.Sprintf("version %d", s.Committed.Version)
+		if s.Committed.Missed > 0 {
+			where += fmt.Sprintf(" after %d failed updates", s.Committed.Missed)
+		}
+		if !v.gates[i].Versions.HasModelService() {
+			where = fmt.Sprintf("or about to have version %d", s.Next.Version)
+		} else if s.Next != s.Committed {
+			where += ", with an update under way or failed"
+		}
+		if ranks[where] == nil {
+			order = append(order, where)
+		}
+		ranks[where] = append(ranks[where], fmt.Sprintf("rank %d (%s)", i, v.gates[i].Versions.Owner))
+	}
+	if len(v.States) == 1 {
+		return fault.Errorf(fault.Timeout, "%w with no version to read: an update is under way or has failed", err)
+	}
+	var groups []string
+	for _, where := range order[:min(len(order), 2*maxNamed)] {
+		names := ranks[where]
+		if len(names) > maxNamed {
+			names = append(names[:maxNamed], fmt.Sprintf("%d more", len(names)-maxNamed))
+		}
+		groups = append(groups, strings.Join(names, ", ")+" at "+where)
+	}
+	return fault.Errorf(fault.Timeout, "%w with no version to read, since the ranks do not agree on one: %s", err, strings.Join(groups, "; "))
+}

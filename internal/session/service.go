@@ -1,0 +1,301 @@
+package session
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"monarch_rdma/internal/gate"
+	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/wire"
+)
+
+const (
+	// maxPlaces is how many places one stream may have, and how many replies it may be waiting for.
+	maxPlaces = 1 << 14
+	// writerGrace is how long a writer that cannot be banned has to notice that its TCP
+	// stream has been cut, and stop writing, before its gate opens to the next.
+	writerGrace = 2 * time.Second
+)
+
+// Service is the model service. A stream's places end with it, so a holder that dies lets go at once.
+func (s *Server) Service() link.Service {
+	return link.Service{Tenure: link.Redialled, Serve: func(stream *link.Stream) {
+		h := &holder{server: s, stream: stream, places: map[int64]*place{}}
+		h.ctx, h.hangUp = context.WithCancel(context.Background())
+		defer h.end()
+		for {
+			request, err := wire.ReadMessage(stream)
+			if err != nil {
+				return
+			}
+			h.answer(request)
+		}
+	}}
+}
+
+// holder is the owner's end of one stream. Requests take effect in order, and only their
+// replies may wait.
+type holder struct {
+	server  *Server
+	stream  *link.Stream
+	ctx     context.Context // ends with the stream
+	hangUp  context.CancelFunc
+	later   sync.WaitGroup
+	sending sync.Mutex
+
+	mu         sync.Mutex
+	places     map[int64]*place
+	unanswered int
+}
+
+// place is a holder's, at one rank's gate.
+type place struct {
+	*gate.Place
+	rank    *Rank
+	request wire.Enter
+	timers  []*time.Timer
+	writing bool // guarded by holder.mu
+}
+
+// A replier works a reply out.
+type replier func() (wire.Status, []byte)
+
+func refuse(status wire.Status) replier { return func() (wire.Status, []byte) { return status, nil } }
+
+func (h *holder) answer(request wire.Message) {
+	h.mu.Lock()
+	h.stream.Busy()
+	reply, slow := refuse(wire.TooMany), false
+	if h.unanswered++; h.unanswered <= maxPlaces || wire.Method(request.Code) == wire.ExitMethod {
+		reply, slow = h.apply(wire.Method(request.Code), request.Body)
+	}
+	h.mu.Unlock()
+	send := func() {
+		status, body := reply()
+		h.sending.Lock()
+		_, _ = h.stream.Write((&wire.Message{Code: uint8(status), ID: request.ID, Body: body}).Append(nil)) // a failure ends the reading too
+		h.sending.Unlock()
+		h.mu.Lock()
+		defer h.mu.Unlock()
+		h.unanswered--
+		h.noteIdle()
+	}
+	if !slow {
+		send()
+		return
+	}
+	h.later.Add(1)
+	guard.Go(func() {
+		defer h.later.Done()
+		send()
+	})
+}
+
+func (h *holder) noteIdle() {
+	if h.unanswered == 0 && len(h.places) == 0 {
+		h.stream.Idle()
+	}
+}
+
+// apply is called with mu held. slow says that the reply may take a while.
+func (h *holder) apply(method wire.Method, body []byte) (reply replier, slow bool) {
+	switch method {
+	case wire.EnterMethod:
+		if request, err := wire.ParseEnter(body); err == nil {
+			return h.enter(request)
+		}
+	case wire.StartMethod:
+		if number, err := wire.ParseValue(body); err == nil {
+			return h.start(h.places[number]), false
+		}
+	case wire.ExitMethod:
+		if request, err := wire.ParseExit(body); err == nil {
+			return h.exit(request), false
+		}
+	case wire.DigestMethod:
+		if request, err := wire.ParseDigest(body); err == nil {
+			return h.digest(h.places[request.Place], request.Entries), true
+		}
+	case wire.LookMethod:
+		if len(body) == wire.RangeSize {
+			versions := wire.ParseRange(body)
+			return h.withRank(&versions, func(r *Rank) (wire.Status, []byte) { return r.describe(r.Gate.State()) }), false
+		}
+	case wire.FetchMethod:
+		if request, err := wire.ParseFetch(body); err == nil {
+			return h.withRank(&request.Gate, func(r *Rank) (wire.Status, []byte) { return wire.OK, r.page(&request) }), false
+		}
+	}
+	return refuse(wire.BadRequest), false
+}
+
+func (h *holder) withRank(versions *wire.Range, f func(*Rank) (wire.Status, []byte)) replier {
+	r := h.server.Find(versions)
+	if r == nil {
+		return refuse(wire.Unknown)
+	}
+	return func() (wire.Status, []byte) { return f(r) }
+}
+
+func (h *holder) enter(request wire.Enter) (reply replier, slow bool) {
+	rank, p := h.server.Find(&request.Gate), h.places[request.Place]
+	switch {
+	case rank == nil:
+		return refuse(wire.Unknown), false
+	case request.Write && !rank.OpenToWriters():
+		return refuse(wire.ReadOnly), false
+	case p == nil && len(h.places) == maxPlaces:
+		return refuse(wire.TooMany), false
+	case p != nil && (p.rank != rank || p.writing || p.request.Write != request.Write):
+		return refuse(wire.BadRequest), false
+	case p == nil || p.request.Least != request.Least || p.evicted():
+		if p != nil {
+			h.remove(p).Leave()
+		}
+		p = h.add(rank, request)
+	}
+	return func() (wire.Status, []byte) {
+		if !p.settled() {
+			ctx, stop := context.WithTimeout(h.ctx, time.Duration(request.Wait))
+			defer stop()
+			select {
+			case <-p.Settled():
+			case <-ctx.Done():
+			}
+		}
+		if rank.Gate.Closed() {
+			return wire.Unknown, nil
+		}
+		return rank.describe(p.State())
+	}, !p.settled()
+}
+
+func (p *place) settled() bool {
+	select {
+	case <-p.Settled():
+		return true
+	default:
+		return false
+	}
+}
+
+func (p *place) evicted() bool { return p.settled() && !p.State().Inside }
+
+// add takes a new place, which lasts until its holder's deadline at most.
+func (h *holder) add(rank *Rank, request wire.Enter) *place {
+	p := &place{rank: rank, request: request}
+	h.places[request.Place] = p
+	after := func(nanoseconds int64, f func()) {
+		p.timers = append(p.timers, time.AfterFunc(time.Duration(nanoseconds), f))
+	}
+	if request.Write {
+		p.Place = rank.Gate.Write(gate.Update{Remote: true})
+		after(request.Patience, p.EvictReaders)
+	} else {
+		p.Place = rank.Gate.Read(request.Least)
+	}
+	if request.Deadline > 0 {
+		after(request.Deadline, func() { h.expire(p) })
+	}
+	return p
+}
+
+func (h *holder) expire(p *place) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	switch {
+	case h.places[p.request.Place] != p:
+	case !p.writing:
+		h.remove(p).Leave()
+		h.noteIdle()
+	case p.request.Disposable:
+		h.stream.Shutdown() // end fences it
+	}
+}
+
+func (h *holder) remove(p *place) *place {
+	delete(h.places, p.request.Place)
+	for _, timer := range p.timers {
+		timer.Stop()
+	}
+	return p
+}
+
+func (h *holder) start(p *place) replier {
+	if p == nil { // its deadline has passed
+		return func() (wire.Status, []byte) { return wire.OK, new(wire.GateState).Append(nil) }
+	}
+	p.writing = p.Start()
+	return func() (wire.Status, []byte) { return p.rank.describe(p.State()) }
+}
+
+func (h *holder) exit(request wire.Exit) replier {
+	var state wire.GateState
+	switch p := h.places[request.Place]; {
+	case p == nil:
+	case !p.writing:
+		state = h.remove(p).Leave()
+	case request.Writes > 0:
+		state = h.remove(p).Commit(request.Writes)
+	default: // a writer gives up by hanging up, so that it is fenced
+		return refuse(wire.BadRequest)
+	}
+	return func() (wire.Status, []byte) { return wire.OK, state.Append(nil) }
+}
+
+func (h *holder) digest(p *place, entries []int64) replier {
+	return func() (_ wire.Status, hashes []byte) {
+		for _, entry := range entries {
+			if p == nil || h.ctx.Err() != nil {
+				return wire.OK, nil
+			}
+			state := p.State()
+			if !state.Inside {
+				return wire.OK, nil
+			}
+			hash, status := p.rank.hash(entry, state.Committed)
+			if status != wire.OK {
+				return status, nil
+			}
+			hashes = wire.AppendValue(hashes, int64(hash))
+		}
+		return wire.OK, hashes
+	}
+}
+
+// end gives up every place. A writer's gate stays shut until its writes can no longer land.
+func (h *holder) end() {
+	h.hangUp()
+	h.stream.Shutdown()
+	h.later.Wait()
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	var writers []*place
+	for _, p := range h.places {
+		if h.remove(p); p.writing {
+			writers = append(writers, p)
+		} else {
+			p.Leave()
+		}
+	}
+	if len(writers) > 0 {
+		fence(h.stream, writers[0].request.Disposable)
+	}
+	for _, p := range writers {
+		p.Leave()
+	}
+}
+
+// fence stops a writer whose stream has ended.
+func fence(stream *link.Stream, disposable bool) {
+	if disposable {
+		stream.BanHolder()
+		return
+	}
+	if !stream.Unix {
+		time.Sleep(writerGrace)
+	}
+	stream.FenceHolder()
+}
