@@ -1,7 +1,7 @@
 package bindings
 
 import (
-	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/panics"
 	"monarch_rdma/pkg/rdma"
 )
 
@@ -42,7 +42,7 @@ func AddWrite(id, handle, address, size, backing int64) int64 {
 // TrySubmit is Try for an action.
 func TrySubmit(id int64) (done int64) {
 	var panicked error // the usual call will meet it too
-	defer guard.Catch(&panicked)
+	defer panics.Catch(&panicked)
 	return flag(actions[id].TryRun())
 }
 

@@ -16,8 +16,8 @@ import (
 	"strings"
 	"time"
 
-	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/misspelt"
+	"monarch_rdma/internal/panics"
 	"monarch_rdma/internal/transport"
 	"monarch_rdma/pkg/rdma"
 )
@@ -174,7 +174,7 @@ func WaitTransport(handle int64, timeout float64) string {
 // Try returns 1 if it has done a small read, or else write, at once.
 func Try(read, handle, address, size int64) (done int64) {
 	var panicked error // the usual call will meet it too
-	defer guard.Catch(&panicked)
+	defer panics.Catch(&panicked)
 	b, _ := rdma.ParseBuffer(bytesObject(handle))
 	if read != 0 {
 		return flag(manager.TryRead(memory(address, size), b))

@@ -5,7 +5,7 @@ import (
 	"sync"
 
 	"monarch_rdma/internal/fault"
-	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/panics"
 	"monarch_rdma/pkg/rdma"
 )
 
@@ -33,13 +33,13 @@ func failText(err error) string { return "!" + decimal(fail(err)) }
 
 func rescue(result *int64) {
 	if value := recover(); value != nil {
-		*result = fail(guard.Report(value))
+		*result = fail(panics.Report(value))
 	}
 }
 
 func rescueText(result *string) {
 	if value := recover(); value != nil {
-		*result = failText(guard.Report(value))
+		*result = failText(panics.Report(value))
 	}
 }
 

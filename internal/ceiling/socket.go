@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/panics"
 )
 
 // plain is a blocking TCP socket on loopback, with TCP_NODELAY and otherwise
@@ -71,11 +71,11 @@ func Serve(memory []byte, connections int) (port int, err error) {
 	if err != nil {
 		return 0, err
 	}
-	guard.Go(func() {
+	panics.Go(func() {
 		defer func() { _ = unix.Close(int(door)) }()
 		for range connections {
 			if fd, _, err := unix.Accept4(int(door), unix.SOCK_CLOEXEC); err == nil {
-				guard.Go(func() { plain(fd).answer(memory) })
+				panics.Go(func() { plain(fd).answer(memory) })
 			}
 		}
 	})

@@ -13,11 +13,11 @@ import (
 	"unsafe"
 
 	"monarch_rdma/internal/cuda"
-	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/panics"
 	"monarch_rdma/internal/region"
-	"monarch_rdma/internal/safe"
 	"monarch_rdma/internal/transport"
+	"monarch_rdma/internal/usermem"
 	"monarch_rdma/internal/wire"
 )
 
@@ -43,7 +43,7 @@ func Store(dst []byte, gpu *cuda.Device, old int64) error {
 	if gpu != nil {
 		return gpu.Copy(dst, binary.NativeEndian.AppendUint64(nil, uint64(old)))
 	}
-	if safe.Touch(dst, true, func() { binary.NativeEndian.PutUint64(dst, uint64(old)) }) != nil {
+	if usermem.Touch(dst, true, func() { binary.NativeEndian.PutUint64(dst, uint64(old)) }) != nil {
 		return transport.ErrLocalMemory
 	}
 	return nil
@@ -117,7 +117,7 @@ func (s *Server) withWord(want *wire.Range, writes bool, f func(word []byte)) wi
 		return wire.Misaligned
 	case r.GPU != nil:
 		return s.withCopy(r.GPU, word, f)
-	case safe.Touch(word, true, func() { f(word) }) != nil:
+	case usermem.Touch(word, true, func() { f(word) }) != nil:
 		return wire.BadMemory
 	}
 	return wire.OK
@@ -156,7 +156,7 @@ func (s *Server) Set(r *region.Region, value int64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.waiters[r.ID] != nil {
-		guard.Go(func() { s.announce(r.ID, value) })
+		panics.Go(func() { s.announce(r.ID, value) })
 	}
 }
 

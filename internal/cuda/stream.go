@@ -6,7 +6,7 @@ import "C"
 import (
 	"cmp"
 
-	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/panics"
 )
 
 // Queue is copies on a stream that waits for no other.
@@ -99,7 +99,7 @@ func (d *Device) watch(stream uintptr, event C.CUevent) *Mark {
 	reached := make(chan struct{})
 	mark := &Mark{Reached: reached}
 	before, _ := d.lastMarks.Swap(stream, mark)
-	guard.Go(func() {
+	panics.Go(func() {
 		defer close(reached)
 		defer d.lastMarks.CompareAndDelete(stream, mark)
 		if before != nil {

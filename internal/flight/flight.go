@@ -8,7 +8,7 @@ import (
 	"context"
 	"sync"
 
-	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/panics"
 )
 
 // Flight runs at most one wanted attempt at a time. The zero value is ready.
@@ -58,7 +58,7 @@ func (fl *Flight) start(f func(context.Context) error) *attempt {
 			fl.retire(a)
 			close(a.done)
 		}()
-		defer guard.Catch(&a.err)
+		defer panics.Catch(&a.err)
 		a.err = f(ctx)
 	}()
 	return a

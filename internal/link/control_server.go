@@ -5,7 +5,7 @@ import (
 	"slices"
 	"sync"
 
-	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/panics"
 	"monarch_rdma/internal/wire"
 )
 
@@ -120,7 +120,7 @@ func (c *controlSession) reply(reply wire.Message) {
 	c.unsent = reply.Append(c.unsent)
 	if !c.sending {
 		c.sending = true
-		guard.Go(c.send)
+		panics.Go(c.send)
 	}
 }
 

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/panics"
 	"monarch_rdma/internal/wire"
 )
 
@@ -111,9 +111,9 @@ func race(ctx context.Context, attempts []*attempt) (winner *attempt) {
 	ended := make(chan *attempt)
 	othersMay := make(chan struct{})
 	for _, a := range attempts {
-		guard.Go(func() {
+		panics.Go(func() {
 			defer func() { ended <- a }()
-			defer guard.Catch(&a.err)
+			defer panics.Catch(&a.err)
 			if attempts[0].likely && !a.likely {
 				select {
 				case <-othersMay:

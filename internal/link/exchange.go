@@ -4,7 +4,7 @@ import (
 	"context"
 	"time"
 
-	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/panics"
 	"monarch_rdma/internal/sock"
 	"monarch_rdma/internal/wire"
 )
@@ -53,7 +53,7 @@ func (s *Stream) FinishExchange(ctx context.Context, id uint64, rest *sock.Vecto
 
 // CloseOnHangup frees a stream that nobody is reading when its owner goes.
 func (s *Stream) CloseOnHangup() {
-	guard.Go(func() {
+	panics.Go(func() {
 		s.AwaitHangup()
 		s.Close()
 	})

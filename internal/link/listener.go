@@ -14,7 +14,7 @@ import (
 
 	"monarch_rdma/internal/fault"
 	"monarch_rdma/internal/fd"
-	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/panics"
 	"monarch_rdma/internal/sock"
 	"monarch_rdma/internal/wire"
 )
@@ -92,7 +92,7 @@ func (l *Listener) Close() {
 
 func (l *Listener) spawn(f func()) {
 	l.running.Add(1)
-	guard.Go(func() {
+	panics.Go(func() {
 		defer l.running.Done()
 		f()
 	})

@@ -15,7 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"monarch_rdma/internal/fault"
-	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/panics"
 	"monarch_rdma/internal/sock"
 	"monarch_rdma/internal/wire"
 )
@@ -64,7 +64,7 @@ func (p *tcpPorts) start(b Binding, owner *wire.Owner, serve func(*sock.Socket))
 	}
 	if p.changes != nil {
 		p.following.Add(1)
-		guard.Go(func() {
+		panics.Go(func() {
 			defer p.following.Done()
 			p.follow(ctx, serve)
 		})

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"sync"
 
-	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/panics"
 	"monarch_rdma/internal/wire"
 )
 
@@ -30,7 +30,7 @@ func Answer(s *Stream, methods map[wire.Method]Method, maxOpen, maxBody int) {
 		}
 		open <- struct{}{}
 		answering.Add(1)
-		guard.Go(func() {
+		panics.Go(func() {
 			defer answering.Done()
 			defer func() { <-open }()
 			status, body := wire.BadRequest, []byte(nil)
@@ -66,8 +66,8 @@ type Caller struct {
 // NewCaller takes over a stream, and closes it when it ends.
 func NewCaller(s *Stream) *Caller {
 	c := &Caller{stream: s, outbox: make(chan []byte), ended: make(chan struct{}), waiting: map[uint64]chan wire.Message{}}
-	guard.Go(c.send)
-	guard.Go(func() {
+	panics.Go(c.send)
+	panics.Go(func() {
 		defer close(c.ended)
 		defer s.Abort() // leaves no port waiting, however many streams come and go
 		c.receive()
@@ -103,7 +103,7 @@ func (c *Caller) Call(ctx context.Context, method wire.Method, body []byte) ([]b
 			}
 		case <-ctx.Done():
 			if c.cancels && outbox == nil {
-				guard.Go(func() { c.cancel(request.ID) })
+				panics.Go(func() { c.cancel(request.ID) })
 			}
 			return nil, context.Cause(ctx)
 		}

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/panics"
 )
 
 // slowPoll is the longest time between two looks at a drop that is held up.
@@ -159,7 +159,7 @@ func (t *Table) release(r *Revocation) {
 // notify calls the user's onRelease, whose panic must not stop other drops.
 func (r *Region) notify() {
 	var logged error
-	defer guard.Catch(&logged)
+	defer panics.Catch(&logged)
 	if r.onRelease != nil {
 		r.onRelease(r.ID)
 	}
@@ -176,7 +176,7 @@ func (t *Table) pollLater(batch []*Revocation) {
 	t.heldUp = append(t.heldUp, batch...)
 	if !t.polling {
 		t.polling = true
-		guard.Go(t.poll)
+		panics.Go(t.poll)
 	}
 	select {
 	case t.newlyHeldUp <- struct{}{}:

@@ -18,9 +18,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"monarch_rdma/internal/fd"
-	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/memfd"
-	"monarch_rdma/internal/order"
+	"monarch_rdma/internal/panics"
+	"monarch_rdma/internal/racehint"
 	"monarch_rdma/internal/sock"
 	"monarch_rdma/internal/spin"
 )
@@ -102,7 +102,7 @@ func open(socket *sock.Socket, file, side int) (*Ring, error) {
 		out: end{&out.written, &out.taken, mapped[page+side*size:][:size], 0, size, make(chan struct{}, 1)},
 		in:  end{&in.taken, &in.written, mapped[page+(1-side)*size:][:size], 0, 0, make(chan struct{}, 1)},
 	}
-	guard.Go(r.listen)
+	panics.Go(r.listen)
 	return r, nil
 }
 
@@ -176,9 +176,9 @@ func (r *Ring) pass(e *end, move func(window []byte) (int, error)) (int, error) 
 	if err != nil {
 		return 0, err
 	}
-	order.Received()
+	racehint.Received()
 	n, err := move(window)
-	order.Sending()
+	racehint.Sending()
 	e.at += uint64(n)
 	if e.ours.bytes.Store(e.at); e.ours.awaited.Load() != 0 && e.ours.awaited.Swap(0) != 0 {
 		var bell sock.Vector

@@ -12,8 +12,8 @@ import (
 
 	"monarch_rdma/internal/fault"
 	"monarch_rdma/internal/flight"
-	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/panics"
 	"monarch_rdma/internal/wire"
 )
 
@@ -108,7 +108,7 @@ func inParallel(ctx context.Context, count, atOnce int, f func(ctx context.Conte
 	group.SetLimit(max(atOnce, 1))
 	for i := range count {
 		group.Go(func() (err error) {
-			defer guard.Catch(&err)
+			defer panics.Catch(&err)
 			return f(ctx, i)
 		})
 	}
@@ -224,7 +224,7 @@ func (v *modelVisit) abandon() {
 	if !v.held {
 		return
 	}
-	guard.Go(func() {
+	panics.Go(func() {
 		ctx, stop := context.WithTimeout(context.Background(), exitTimeout)
 		defer stop()
 		if _, err := v.exit(ctx, 0); err != nil {

@@ -4,8 +4,8 @@ import (
 	"context"
 	"time"
 
-	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/panics"
 	"monarch_rdma/internal/wire"
 )
 
@@ -63,7 +63,7 @@ func (v *gateVisit) enter(ctx context.Context, request wire.Enter) (state wire.G
 		}
 		caller, replied := v.caller, make(chan gateReply, 1)
 		v.least, v.queued, v.waiting = request.Least, state, replied
-		guard.Go(func() {
+		panics.Go(func() {
 			state, err := askStanding(context.Background(), caller, wire.AwaitMethod, nil) // which ends with the stream
 			replied <- gateReply{state, err}
 		})

@@ -6,8 +6,8 @@ import (
 	"time"
 
 	"monarch_rdma/internal/gate"
-	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/panics"
 	"monarch_rdma/internal/wire"
 )
 
@@ -87,7 +87,7 @@ func (h *holder) answer(request wire.Message) {
 		return
 	}
 	h.later.Add(1)
-	guard.Go(func() {
+	panics.Go(func() {
 		defer h.later.Done()
 		send()
 	})

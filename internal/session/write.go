@@ -10,8 +10,8 @@ import (
 
 	"monarch_rdma/internal/fault"
 	"monarch_rdma/internal/gate"
-	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/panics"
 	"monarch_rdma/internal/wire"
 )
 
@@ -50,7 +50,7 @@ func writeOnce(ctx context.Context, gates []Gate, deadline time.Time, disposable
 	defer lose(nil)
 	for _, one := range v.all {
 		lost := one.lost()
-		guard.Go(func() {
+		panics.Go(func() {
 			select {
 			case <-lost:
 				lose(errLostPlace)

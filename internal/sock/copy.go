@@ -3,8 +3,8 @@ package sock
 import (
 	"unsafe"
 
-	"monarch_rdma/internal/safe"
 	"monarch_rdma/internal/uncached"
+	"monarch_rdma/internal/usermem"
 )
 
 // CopyTo moves the vector's next bytes into p with the CPU, and returns how many.
@@ -25,7 +25,7 @@ func (v *Vector) copy(p []byte, filling, long bool) (n int, err error) {
 		if filling {
 			to, from = memory, p[n:]
 		}
-		if safe.Touch(memory, filling, func() { uncached.Copy(to, from, long) }) != nil {
+		if usermem.Touch(memory, filling, func() { uncached.Copy(to, from, long) }) != nil {
 			return n, ErrFault
 		}
 		n += len(memory)

@@ -8,7 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"monarch_rdma/internal/fd"
-	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/panics"
 )
 
 // poller wakes parked goroutines. Unlike Go's own, it watches a socket only
@@ -31,7 +31,7 @@ func startPoller() error {
 		return err
 	}
 	poller.epoll, poller.watched = epoll, map[int]*Socket{}
-	guard.Go(func() { poll(epoll) })
+	panics.Go(func() { poll(epoll) })
 	return nil
 }
 

@@ -17,7 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"monarch_rdma/internal/fd"
-	"monarch_rdma/internal/order"
+	"monarch_rdma/internal/racehint"
 	"monarch_rdma/internal/spin"
 )
 
@@ -73,7 +73,7 @@ func (s *Socket) retry(events uint32, f func(fd int) error) error {
 
 // Read implements [io.Reader]. It holds no thread while it waits.
 func (s *Socket) Read(p []byte) (n int, err error) {
-	defer order.Received()
+	defer racehint.Received()
 	err = s.retry(unix.EPOLLIN, func(fd int) (err error) {
 		n, _, err = unix.Recvfrom(fd, p, unix.MSG_DONTWAIT)
 		return err

@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"monarch_rdma/internal/order"
+	"monarch_rdma/internal/racehint"
 )
 
 const maxIovecs = 1024 // UIO_MAXIOV
@@ -90,9 +90,9 @@ func (v *Vector) move(call func(parts []unix.Iovec) (uintptr, unix.Errno)) error
 
 func (v *Vector) moveOver(fd int, trap, flags uintptr) error {
 	if trap == unix.SYS_SENDMSG {
-		order.Sending()
+		racehint.Sending()
 	} else {
-		defer order.Received()
+		defer racehint.Received()
 	}
 	return v.move(func(parts []unix.Iovec) (uintptr, unix.Errno) {
 		msg := unix.Msghdr{Iov: &parts[0], Iovlen: uint64(len(parts))}

@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"monarch_rdma/internal/fault"
-	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/panics"
 	"monarch_rdma/internal/stride"
 	"monarch_rdma/internal/transport"
 	"monarch_rdma/internal/wire"
@@ -116,7 +116,7 @@ func (c *Client) Run(ctx context.Context, job *Job) error {
 }
 
 func (c *Client) moveBlock(ctx context.Context, job *Job, b stride.Plan) (err error) {
-	defer guard.Catch(&err)
+	defer panics.Catch(&err)
 	if !c.blocks.take(ctx) {
 		return context.Cause(ctx)
 	}

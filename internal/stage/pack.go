@@ -4,9 +4,9 @@ import (
 	"slices"
 
 	"monarch_rdma/internal/cuda"
-	"monarch_rdma/internal/safe"
 	"monarch_rdma/internal/stride"
 	"monarch_rdma/internal/transport"
+	"monarch_rdma/internal/usermem"
 )
 
 // strided is elements of a user's memory, which may be on a GPU.
@@ -24,7 +24,7 @@ func (s strided) transfer(stage *buffer, toMemory bool) error {
 		return s.transferOnGPU(stage, toMemory)
 	}
 	low, high, _ := s.view.Bounds(s.shape, s.run)
-	if safe.Touch(s.memory[low:high], toMemory, func() { s.copy(stage.bytes, toMemory) }) != nil {
+	if usermem.Touch(s.memory[low:high], toMemory, func() { s.copy(stage.bytes, toMemory) }) != nil {
 		return transport.ErrLocalMemory
 	}
 	return nil

@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"monarch_rdma/internal/cuda"
-	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/panics"
 	"monarch_rdma/internal/transport"
 	"monarch_rdma/internal/wire"
 )
@@ -51,7 +51,7 @@ func (r *route) Start(job *transport.Job) {
 	seats := r.client.batches
 	size := min(max(job.Size/uint64(cap(seats)), minBatch), wire.StageSize)
 	for range min(int(job.Size/size)+len(job.Ops)/wire.MaxRanges+1, cap(seats)) {
-		guard.Go(func() {
+		panics.Go(func() {
 			for more := true; more && seats.take(ctx); {
 				var pieces []transport.Piece
 				if pieces, more = job.Cut(nil, size, wire.MaxRanges); len(pieces) > 0 {
@@ -68,7 +68,7 @@ func (r *route) Start(job *transport.Job) {
 
 // move returns an error that is every piece's, or gives them their own.
 func (r *route) move(ctx context.Context, job *transport.Job, pieces []transport.Piece) (err error) {
-	defer guard.Catch(&err)
+	defer panics.Catch(&err)
 	ops := make([]transport.Op, len(pieces))
 	for i := range pieces {
 		ops[i] = transport.Op{Remote: pieces[i].Remote(), Local: pieces[i].Local(), Backing: pieces[i].Op.Backing, Index: i}

@@ -5,7 +5,7 @@ import (
 	"unsafe"
 
 	"monarch_rdma/internal/cuda"
-	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/panics"
 )
 
 // AddressOf is stable, because memory that a transfer keeps is never on a stack.
@@ -93,7 +93,7 @@ func (b *Backing) sweep(ended []Registration) {
 		}
 	}
 	if b.Size > 64<<20 { // unpinning that much takes milliseconds
-		guard.Go(closeAll)
+		panics.Go(closeAll)
 	} else {
 		closeAll()
 	}

@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"monarch_rdma/internal/safe"
+	"monarch_rdma/internal/usermem"
 )
 
 func TestCopyEqualsTheBuiltIn(t *testing.T) {
@@ -31,6 +31,6 @@ func TestAFaultInTheMiddleIsCaught(t *testing.T) {
 	defer func() { require.NoError(t, unix.Munmap(holed)) }()
 	require.NoError(t, unix.Mprotect(holed[2*block:3*block], unix.PROT_NONE))
 	whole := make([]byte, len(holed))
-	require.ErrorIs(t, safe.Touch(holed, true, func() { Copy(holed, whole, true) }), safe.ErrFault)
-	require.ErrorIs(t, safe.Touch(holed, false, func() { Copy(whole, holed, true) }), safe.ErrFault)
+	require.ErrorIs(t, usermem.Touch(holed, true, func() { Copy(holed, whole, true) }), usermem.ErrFault)
+	require.ErrorIs(t, usermem.Touch(holed, false, func() { Copy(whole, holed, true) }), usermem.ErrFault)
 }

@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"monarch_rdma/internal/cuda"
-	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/panics"
 	"monarch_rdma/internal/transport"
 	"monarch_rdma/internal/wire"
 )
@@ -41,7 +41,7 @@ func NewDialer(gpus transport.GPUs) transport.Dialer {
 		if err != nil {
 			return nil, err
 		}
-		guard.Go(func() {
+		panics.Go(func() {
 			defer c.Close()
 			for c.receive() == nil {
 				continue
@@ -94,7 +94,7 @@ func (c conn) Start(job *transport.Job) {
 	if !job.OnEnd(func() { close(ended) }) {
 		return
 	}
-	guard.Go(func() {
+	panics.Go(func() {
 		all := c.borrow(job.Ops)
 		if all == nil {
 			job.Abort(transport.ErrAgain)
@@ -124,7 +124,7 @@ func (c conn) Start(job *transport.Job) {
 
 // copy returns an error that is every piece's, or gives them their own.
 func (c conn) copy(kind wire.Kind, pieces []transport.Piece, all []*loan) (err error) {
-	defer guard.Catch(&err)
+	defer panics.Catch(&err)
 	c.mu.RLock()
 	defer c.mu.RUnlock()
 	err = c.gpu.Batch(func(q *cuda.Queue) {

@@ -6,8 +6,8 @@ import (
 	"monarch_rdma/internal/cuda"
 	"monarch_rdma/internal/fault"
 	"monarch_rdma/internal/fd"
-	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/panics"
 	"monarch_rdma/internal/sock"
 	"monarch_rdma/internal/transport"
 	"monarch_rdma/internal/wire"
@@ -74,7 +74,7 @@ func (l *loans) borrow(ops []transport.Op) []*loan {
 // post never waits, since the owner may be waiting for this end to read.
 func (l *loans) post(messages []byte) {
 	if len(messages) > 0 {
-		guard.Go(func() {
+		panics.Go(func() {
 			l.writing.Lock()
 			defer l.writing.Unlock()
 			_, _ = l.stream.Write(messages) // a failure ends the reading too

@@ -18,8 +18,8 @@ import (
 
 	"monarch_rdma/internal/cuda"
 	"monarch_rdma/internal/fd"
-	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/panics"
 	"monarch_rdma/internal/region"
 	"monarch_rdma/internal/transport"
 	"monarch_rdma/internal/wire"
@@ -64,7 +64,7 @@ func (s *Server) Revoke(batch []*region.Revocation) {
 				continue
 			}
 			holder.lent[r.ID] = true
-			guard.Go(func() {
+			panics.Go(func() {
 				holder.writing.Lock()
 				defer holder.writing.Unlock()
 				_ = send(holder.stream, wire.Recall, (&wire.Range{ID: r.ID, Key: r.Key}).Append(nil)) // a failure ends the session

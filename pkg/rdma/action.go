@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"monarch_rdma/internal/cuda"
-	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/panics"
 	"monarch_rdma/internal/transport"
 	"monarch_rdma/internal/wire"
 )
@@ -212,7 +212,7 @@ func (a *Action) start(timeout time.Duration, inner bool) (*Transfer, error) {
 	a.mu.Unlock()
 
 	// The turn comes when it does, even if this run has given up by then.
-	guard.Go(func() {
+	panics.Go(func() {
 		if earlier != nil {
 			<-earlier
 		}

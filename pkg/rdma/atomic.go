@@ -6,8 +6,8 @@ import (
 
 	"monarch_rdma/internal/counter"
 	"monarch_rdma/internal/cuda"
-	"monarch_rdma/internal/safe"
 	"monarch_rdma/internal/transport"
+	"monarch_rdma/internal/usermem"
 	"monarch_rdma/internal/wire"
 	"monarch_rdma/pkg/shm"
 )
@@ -141,7 +141,7 @@ func mappable(ops []atomicOp, allowed wire.Routes) (words []transport.Op) {
 
 // applyHere does an atomic with this process's CPU, if the memory is its own or mapped.
 func (t *Transfer) applyHere(p *peer, op *atomicOp, allowed wire.Routes) bool {
-	if op.gpu == nil && !safe.Usable(op.dst, true) { // found out now, before there is an old value to lose
+	if op.gpu == nil && !usermem.Usable(op.dst, true) { // found out now, before there is an old value to lose
 		t.settleAtomic(p, op, 0, 0, transport.ErrLocalMemory)
 		return true
 	}

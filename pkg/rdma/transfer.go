@@ -11,8 +11,8 @@ import (
 	"time"
 
 	"monarch_rdma/internal/fault"
-	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/latch"
+	"monarch_rdma/internal/panics"
 	"monarch_rdma/internal/wire"
 )
 
@@ -158,7 +158,7 @@ func (t *Transfer) spawn(f func(context.Context) []Failure) {
 			}
 			t.release(failures...)
 		}()
-		defer guard.Catch(&panicked)
+		defer panics.Catch(&panicked)
 		failures = f(t.context())
 	}()
 }

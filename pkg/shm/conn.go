@@ -6,8 +6,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"monarch_rdma/internal/fault"
-	"monarch_rdma/internal/safe"
 	"monarch_rdma/internal/transport"
+	"monarch_rdma/internal/usermem"
 	"monarch_rdma/internal/wire"
 )
 
@@ -59,7 +59,7 @@ func (c *conn) move(kind wire.Kind, call *call, todo []leased) error {
 
 func (c *conn) moveByPid(kind wire.Kind, call *call, todo []leased) error {
 	for i := 0; kind == wire.Read && i < len(todo); i++ {
-		safe.Populate(todo[i].Local())
+		usermem.Populate(todo[i].Local())
 	}
 	for len(todo) > 0 {
 		call.begin(kind, c.canary)

@@ -10,8 +10,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"monarch_rdma/internal/fault"
-	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/panics"
 	"monarch_rdma/internal/transport"
 	"monarch_rdma/internal/wire"
 )
@@ -54,7 +54,7 @@ func newDialer(service wire.Service, copiers *pool, newWay func() way) transport
 			}
 			return nil, err
 		}
-		guard.Go(c.watch)
+		panics.Go(c.watch)
 		return c, nil
 	}
 }

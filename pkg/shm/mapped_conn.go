@@ -11,11 +11,11 @@ import (
 	"golang.org/x/sys/unix"
 
 	"monarch_rdma/internal/fd"
-	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/memfd"
-	"monarch_rdma/internal/safe"
+	"monarch_rdma/internal/panics"
 	"monarch_rdma/internal/transport"
 	"monarch_rdma/internal/uncached"
+	"monarch_rdma/internal/usermem"
 	"monarch_rdma/internal/wire"
 )
 
@@ -184,7 +184,7 @@ func (c *Mapped) Fetch(ctx context.Context, ops []transport.Op) map[wire.Range]e
 		}
 	}
 	c.mu.Unlock()
-	guard.Go(func() {
+	panics.Go(func() {
 		c.writing.Lock()
 		defer c.writing.Unlock()
 		_, _ = c.stream.Write(requests) // a failure ends the watch too
@@ -216,7 +216,7 @@ func (c *Mapped) Start(job *transport.Job) {
 	c.mu.Lock()
 	c.waiting[job] = cancel
 	c.mu.Unlock()
-	guard.Go(func() {
+	panics.Go(func() {
 		defer c.Cancel(job)
 		if job.Cause() == nil {
 			c.start(job, mappedJob{c, c.Fetch(ctx, job.Ops)})
@@ -258,7 +258,7 @@ func (j mappedJob) copy(kind wire.Kind, call *call) error {
 			if kind == wire.Write {
 				to, from = from, to
 			}
-			if safe.Touch(piece.Local(), kind == wire.Read, func() { uncached.Copy(to, from, call.long) }) != nil {
+			if usermem.Touch(piece.Local(), kind == wire.Read, func() { uncached.Copy(to, from, call.long) }) != nil {
 				piece.Err = transport.ErrLocalMemory
 			}
 		}

@@ -8,9 +8,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"monarch_rdma/internal/fd"
-	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/link"
 	"monarch_rdma/internal/memfd"
+	"monarch_rdma/internal/panics"
 	"monarch_rdma/internal/region"
 	"monarch_rdma/internal/transport"
 	"monarch_rdma/internal/wire"
@@ -145,7 +145,7 @@ func (s *mappedSession) place(want *wire.Range) (_ wire.Placement, file int, _ w
 // tellFreed has the holder unmap a segment. The caller holds segments.mu.
 func (s *mappedSession) tellFreed(segment *Segment) {
 	delete(s.given, segment)
-	guard.Go(func() {
+	panics.Go(func() {
 		s.writing.Lock()
 		defer s.writing.Unlock()
 		_, _ = s.stream.Write((&wire.Message{Code: wire.SegmentFreed, ID: segment.id}).Append(nil)) // a failure ends the session

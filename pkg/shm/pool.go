@@ -5,7 +5,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/panics"
 	"monarch_rdma/internal/spin"
 	"monarch_rdma/internal/transport"
 )
@@ -55,7 +55,7 @@ func (p *pool) add(job *transport.Job) {
 func (p *pool) invite(copiers, seats int) {
 	for ; copiers > 0 && p.seated+p.invited < seats; copiers-- {
 		p.invited++
-		guard.Go(p.work)
+		panics.Go(p.work)
 	}
 }
 

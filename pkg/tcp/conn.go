@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"monarch_rdma/internal/fault"
-	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/panics"
 	"monarch_rdma/internal/transport"
 	"monarch_rdma/internal/wire"
 )
@@ -217,7 +217,7 @@ func (c *conn) pump(p *pool) {
 	if len(p.lanes) == 0 || p.setbacks == 0 && !p.starved {
 		for ; len(p.lanes)+p.dialing < streams; p.dialing++ {
 			pause := min(time.Duration(p.setbacks*p.setbacks)*time.Millisecond/4, 250*time.Millisecond)
-			guard.Go(func() { c.dial(p, pause) })
+			panics.Go(func() { c.dial(p, pause) })
 		}
 	}
 }

@@ -4,8 +4,8 @@ import (
 	"slices"
 	"time"
 
-	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/panics"
 	"monarch_rdma/internal/transport"
 	"monarch_rdma/internal/wire"
 )
@@ -38,7 +38,7 @@ func (c *conn) adopt(p *pool, stream *link.Stream) {
 		l.startReceiving()
 	})
 	p.lanes = append(p.lanes, l)
-	guard.Go(func() {
+	panics.Go(func() {
 		stream.AwaitHangup()
 		c.mu.Lock()
 		defer c.unlock()
@@ -76,7 +76,7 @@ func (l *lane) push(f *frame) {
 
 // spawn runs a role in a goroutine.
 func (l *lane) spawn(role func()) {
-	guard.Go(func() {
+	panics.Go(func() {
 		l.conn.mu.Lock()
 		defer l.conn.unlock()
 		role()
@@ -86,7 +86,7 @@ func (l *lane) spawn(role func()) {
 // unlocked runs f without conn.mu. A panic there costs only the lane.
 func (l *lane) unlocked(f func() error) (err error) {
 	defer l.conn.mu.Lock()
-	defer guard.Catch(&err)
+	defer panics.Catch(&err)
 	l.conn.unlock()
 	return f()
 }

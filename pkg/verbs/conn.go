@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"monarch_rdma/internal/cuda"
-	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/panics"
 	"monarch_rdma/internal/transport"
 	"monarch_rdma/internal/wire"
 	"monarch_rdma/pkg/verbs/internal/ibv"
@@ -107,7 +107,7 @@ func (c *conn) Start(job *transport.Job) {
 	var ctx context.Context
 	ctx, p.cancel = context.WithCancel(context.Background())
 	c.plans[job] = p
-	guard.Go(func() {
+	panics.Go(func() {
 		defer job.Settle(nil)
 		defer p.cancel()
 		if job.Cause() == nil {

@@ -14,8 +14,8 @@ import (
 
 	"monarch_rdma/internal/cuda"
 	"monarch_rdma/internal/fault"
-	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/panics"
 	"monarch_rdma/internal/transport"
 	"monarch_rdma/internal/wire"
 	"monarch_rdma/pkg/verbs/internal/ibv"
@@ -95,7 +95,7 @@ func (d *dialer) dial(ctx context.Context, peer *link.Peer) (*conn, error) {
 	} else {
 		d.most.Store(peer, railCount{options, len(c.rails)})
 	}
-	guard.Go(func() {
+	panics.Go(func() {
 		<-c.caller.Ended()
 		c.Close()
 	})
@@ -137,7 +137,7 @@ func (d *dialer) connectRails(ctx context.Context, c *conn, local []wire.NIC) er
 		var trying sync.WaitGroup
 		for i, p := range picked {
 			trying.Go(func() {
-				defer guard.Catch(&errs[i])
+				defer panics.Catch(&errs[i])
 				rails[i], errs[i] = c.connectRail(ctx, p)
 			})
 		}

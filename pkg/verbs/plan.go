@@ -6,8 +6,8 @@ import (
 	"slices"
 	"sync"
 
-	"monarch_rdma/internal/guard"
 	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/panics"
 	"monarch_rdma/internal/transport"
 	"monarch_rdma/internal/wire"
 	"monarch_rdma/pkg/verbs/internal/ibv"
@@ -216,7 +216,7 @@ func (p *plan) resolve(ctx context.Context, resolving *sync.WaitGroup, j int, r 
 func (r *rail) requestGrants(ctx context.Context, buffers []wire.Range) (grants []wire.Grant, errs []error) {
 	var reason string
 	err := func() (err error) {
-		defer guard.Catch(&err)
+		defer panics.Catch(&err)
 		body := []byte{r.remote.NIC}
 		for i := range buffers {
 			body = buffers[i].Append(body)

@@ -6,7 +6,7 @@ import (
 	"sync"
 	"time"
 
-	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/panics"
 	"monarch_rdma/internal/transport"
 	"monarch_rdma/internal/wire"
 	"monarch_rdma/pkg/verbs/internal/ibv"
@@ -140,7 +140,7 @@ func (r *rail) startReaping() {
 		return
 	}
 	r.reaping = true
-	guard.Go(func() {
+	panics.Go(func() {
 		r.conn.mu.Lock()
 		defer r.conn.unlock()
 		defer r.stopReaping()

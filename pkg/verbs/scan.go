@@ -5,7 +5,7 @@ import (
 	"strings"
 	"time"
 
-	"monarch_rdma/internal/guard"
+	"monarch_rdma/internal/panics"
 	"monarch_rdma/pkg/verbs/internal/ibv"
 	"monarch_rdma/pkg/verbs/internal/topology"
 )
@@ -18,7 +18,7 @@ const scanPause = 2 * time.Second
 func (h *Host) Available() bool {
 	h.opening.Do(h.scan)
 	if due := h.retryAt.Load(); due != nil && time.Until(*due) < 0 && h.retryAt.CompareAndSwap(due, nil) {
-		guard.Go(h.scan)
+		panics.Go(h.scan)
 	}
 	return h.available.Load()
 }

@@ -1,5 +1,5 @@
-// Package guard keeps a bug in this library from aborting its host process.
-package guard
+// Package panics keeps a bug in this library from aborting its host process.
+package panics
 
 import (
 	"log/slog"

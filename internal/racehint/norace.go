@@ -1,8 +1,8 @@
 //go:build !race
 
-// Package order shows the race detector what is ordered by way of another process.
+// Package racehint shows the race detector what is ordered by way of another process.
 // Package net gets that for free, and our own sockets and rings do not.
-package order
+package racehint
 
 // Sending comes before anything is passed to another process.
 func Sending() {}

@@ -1,6 +1,6 @@
-// Package safe lets the CPU touch users' memory, which may be a read-only
+// Package usermem lets the CPU touch users' memory, which may be a read-only
 // mapping or a truncated file, without that ending the process.
-package safe
+package usermem
 
 import (
 	"errors"
