@@ -149,6 +149,31 @@ func TestOwnerTakesStreamsBackFromHoldersThatNeverGiveThemBack(t *testing.T) {
 	}
 }
 
+func TestMoreBusyHoldersThanFitTakeTurnsAndLoseNothing(t *testing.T) {
+	const holders, rounds, size = 30, 3, 2 * mib
+	owner := startProcess(t, "tcp")
+	owner.call("LimitDescriptors", uint64(128), nil)
+	buffers, signal := owner.exposeAll(Exposure{Size: size, Count: holders}), owner.newSignal()
+	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	defer cancel()
+	settings := settingsFor("tcp")
+	settings.TCPParallelism = 8
+	var all sync.WaitGroup
+	for i, b := range buffers {
+		m := newManager(t, settings)
+		all.Go(func() {
+			for round := range rounds {
+				want, got, action := pattern(size, uint64(100*round+i)), make([]byte, size), m.NewAction()
+				assert.NoError(t, errors.Join(action.Write(b, want), action.Signal(signal, 1), action.Run(ctx), m.Read(ctx, got, b)))
+				assert.True(t, bytes.Equal(want, got))
+			}
+			assert.NoError(t, m.Drop(ctx, b))
+		})
+	}
+	all.Wait()
+	assert.EqualValues(t, holders*rounds, must(newManager(t, settings).Wait(ctx, signal, 0)))
+}
+
 func TestMemorySessionsLeaveRoomForOtherHolders(t *testing.T) {
 	owner := startProcess(t, "memory")
 	owner.call("LimitDescriptors", uint64(128), nil)
