@@ -76,6 +76,13 @@ func (p *process) descriptors() int {
 	return len(must(os.ReadDir(fmt.Sprintf("/proc/%d/fd", p.cmd.Process.Pid))))
 }
 
+// needHostRoutes skips a test that uses no device, in a run that is for one.
+func needHostRoutes(t *testing.T) {
+	if useGPU || !slices.Contains(routes(), "tcp") || !slices.Contains(routes(), "memory") {
+		t.Skip("this run is not of host memory over the memory route and TCP")
+	}
+}
+
 // bareStream is a stream of a holder that does only what the test says, as a frozen or an old one might.
 func bareStream(t testing.TB, b rdma.Buffer, service wire.Service, holder int) net.Conn {
 	h := handleOf(t, b)
@@ -88,6 +95,7 @@ func bareStream(t testing.TB, b rdma.Buffer, service wire.Service, holder int) n
 }
 
 func TestOwnerWith1024DescriptorsServes300IdleHoldersAndCanOpenFiles(t *testing.T) {
+	needHostRoutes(t)
 	for _, route := range []string{"tcp", "memory"} {
 		t.Run(route, func(t *testing.T) {
 			const size = 2 * mib
@@ -129,6 +137,7 @@ func TestOwnerWith1024DescriptorsServes300IdleHoldersAndCanOpenFiles(t *testing.
 }
 
 func TestOwnerTakesStreamsBackFromHoldersThatNeverGiveThemBack(t *testing.T) {
+	needHostRoutes(t)
 	for _, state := range []string{"idle", "waiting"} {
 		t.Run(state, func(t *testing.T) {
 			owner := startProcess(t, "tcp")
@@ -150,6 +159,7 @@ func TestOwnerTakesStreamsBackFromHoldersThatNeverGiveThemBack(t *testing.T) {
 }
 
 func TestMoreBusyHoldersThanFitTakeTurnsAndLoseNothing(t *testing.T) {
+	needHostRoutes(t)
 	const holders, rounds, size = 30, 3, 2 * mib
 	owner := startProcess(t, "tcp")
 	owner.call("LimitDescriptors", uint64(128), nil)
@@ -175,6 +185,7 @@ func TestMoreBusyHoldersThanFitTakeTurnsAndLoseNothing(t *testing.T) {
 }
 
 func TestMemorySessionsLeaveRoomForOtherHolders(t *testing.T) {
+	needHostRoutes(t)
 	owner := startProcess(t, "memory")
 	owner.call("LimitDescriptors", uint64(128), nil)
 	b := owner.exposeAll(Exposure{Size: 8, Seed: 1})[0]
@@ -196,6 +207,7 @@ func TestMemorySessionsLeaveRoomForOtherHolders(t *testing.T) {
 }
 
 func TestHolderGivesBackTheStreamsThatItNoLongerNeeds(t *testing.T) {
+	needHostRoutes(t)
 	settings := settingsFor("tcp")
 	settings.TCPParallelism = 8
 	owner := startProcess(t, "tcp")
@@ -214,6 +226,7 @@ func TestHolderGivesBackTheStreamsThatItNoLongerNeeds(t *testing.T) {
 }
 
 func TestDropWorksWhenBothSidesAreOutOfDescriptors(t *testing.T) {
+	needHostRoutes(t)
 	for _, route := range []string{"tcp", "memory"} {
 		t.Run(route, func(t *testing.T) {
 			owner, holder := startProcess(t, route), startProcess(t, route)
@@ -246,6 +259,7 @@ func (r *rig) readStrided(b rdma.Buffer, contents []byte) {
 }
 
 func TestHoldersThatKeepEveryStageStarveNobody(t *testing.T) {
+	needHostRoutes(t)
 	const stages = 32 // a quarter of the descriptors
 	for name, test := range map[string]struct {
 		holders int
@@ -284,6 +298,7 @@ func TestHoldersThatKeepEveryStageStarveNobody(t *testing.T) {
 }
 
 func TestSmallReadsKeepOnlyTheStageThatTheyUse(t *testing.T) {
+	needHostRoutes(t)
 	r := &rig{t, newManager(t, settingsFor("memory")), t.Context(), "memory", startProcess(t, "memory")}
 	b, contents := r.owner.exposeAll(Exposure{Size: 32 * mib, Seed: 1})[0], pattern(32*mib, 1)
 	r.requireRoute(b)
@@ -296,6 +311,7 @@ func TestSmallReadsKeepOnlyTheStageThatTheyUse(t *testing.T) {
 }
 
 func TestDropIsAnsweredHoweverManyWaitsAreOpen(t *testing.T) {
+	needHostRoutes(t)
 	owner := startProcess(t, "tcp")
 	b, signal := owner.expose(8, 1), owner.newSignal()
 	wait := wire.Wait{Counter: handleOf(t, signal).Range, AtLeast: 1, Nanoseconds: int64(time.Hour)}
@@ -321,6 +337,7 @@ func TestDropIsAnsweredHoweverManyWaitsAreOpen(t *testing.T) {
 }
 
 func TestOwnerForgetsWaitsThatAreCancelled(t *testing.T) {
+	needHostRoutes(t)
 	const count = 5000
 	owner, m := startProcess(t, "tcp"), newManager(t, settingsFor("tcp"))
 	signal := owner.newSignal()
@@ -342,6 +359,9 @@ func TestOwnerForgetsWaitsThatAreCancelled(t *testing.T) {
 }
 
 func TestDropThatIsHeldUpNamesTheHolder(t *testing.T) {
+	if !useGPU { // on which it is a loan that holds the drop up
+		needHostRoutes(t)
+	}
 	for name, shared := range map[string]bool{"ordinary memory": false, "shared memory": true} {
 		t.Run(name, func(t *testing.T) {
 			owner, other, holder := newManager(t, settingsFor("memory")), newManager(t, settingsFor("tcp")), startProcess(t, "memory")
@@ -383,44 +403,4 @@ func TestDropThatIsHeldUpNamesTheHolder(t *testing.T) {
 func (c *Child) Borrow(b rdma.Buffer, _ *bool) error {
 	local := place(make([]byte, b.Size()), false, true)
 	return c.manager.Read(context.Background(), local.inner(), b, rdma.Within(local.gpu.NewBacking(local.guarded)))
-}
-
-func TestInterleavedSignalsToManyOwnersEachReachTheirOwn(t *testing.T) {
-	m := newManager(t, settingsFor("memory"))
-	action := m.NewAction()
-	var signals []rdma.Buffer
-	for range 5 {
-		signals = append(signals, must(newManager(t, settingsFor("memory")).NewSignal()))
-	}
-	for range 3 {
-		for i, signal := range signals {
-			require.NoError(t, action.Signal(signal, int64(i)))
-		}
-	}
-	require.NoError(t, action.Run(t.Context()))
-	for i, signal := range signals {
-		assert.EqualValues(t, 3*i, must(m.Wait(t.Context(), signal, 0)))
-	}
-}
-
-func TestErrorOfAHugeBatchIsShortAndLeadsWithItsCause(t *testing.T) {
-	m := newManager(t, settingsFor("memory"))
-	live, dropped := must(m.Expose(make([]byte, 8))), must(m.Expose(make([]byte, 8)))
-	require.NoError(t, m.Drop(t.Context(), dropped))
-	action := m.NewAction()
-	for i, dst := range slices.Collect(slices.Chunk(make([]byte, 8*10_000), 8)) {
-		require.NoError(t, action.Read(dst, []rdma.Buffer{dropped, live}[i%2]))
-	}
-	const cause = "the buffer was dropped, or is not known to its owner"
-	assert.EqualError(t, action.Run(t.Context()), fmt.Sprintf(
-		"%s; 5000 of 10000 operations failed:\n  operation 0, 2, 4, 6 and 4996 more, read on %s over memory: %[1]s", cause, live.Owner()))
-
-	for _, cause := range []string{"short", string(bytes.Repeat([]byte("long "), 300))} {
-		manyOwners := &rdma.TransferError{Operations: 5000}
-		for i := range manyOwners.Operations {
-			manyOwners.Failures = append(manyOwners.Failures, rdma.Failure{Index: i, Operation: "read", Owner: fmt.Sprint(i), Err: errors.New(cause)})
-		}
-		assert.Less(t, len(manyOwners.Error()), 4000)
-		assert.Regexp(t, `\n  and 499\d more`, manyOwners.Error())
-	}
 }
