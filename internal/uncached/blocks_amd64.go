@@ -2,8 +2,11 @@ package uncached
 
 import "golang.org/x/sys/cpu"
 
+// supported reports whether this processor can run copyBlocks.
+var supported = cpu.X86.HasAVX2
+
 // On AMD's processors, the built-in copy already outruns the C library's.
-var quicker = cpu.X86.HasAVX2 && isIntel()
+var quicker = supported && isIntel()
 
 func isIntel() bool
 

@@ -2,6 +2,6 @@
 
 package uncached
 
-const quicker = false
+const supported, quicker = false, false
 
 func copyBlocks(to, from []byte) { copy(to, from) }

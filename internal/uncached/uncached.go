@@ -13,8 +13,16 @@ const (
 // Copy is the built-in copy for slices that do not overlap. If they are part of a long
 // transfer, it stores past the cache where that is quicker.
 func Copy(to, from []byte, long bool) int {
+	if !long || !quicker {
+		return copy(to, from)
+	}
+	return copyPastCache(to, from)
+}
+
+// copyPastCache needs a processor that is supported.
+func copyPastCache(to, from []byte) int {
 	size := min(len(to), len(from))
-	if !long || !quicker || size < block+line {
+	if size < block+line {
 		return copy(to, from)
 	}
 	head := int(-uintptr(unsafe.Pointer(&to[0])) % line)

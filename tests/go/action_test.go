@@ -54,7 +54,7 @@ func TestRefusedOperationLeavesTheActionAsItWas(t *testing.T) {
 }
 
 func TestFailuresAreListedAndSpoilNothingElse(t *testing.T) {
-	onEachRoute(t, func(r *rig) {
+	onEachRouteAndMapped(t, func(r *rig) {
 		dead := startProcess(r, r.route)
 		buffers := append(r.owner.exposeAll(Exposure{Size: 64, Count: 4}), dead.expose(64, 0))
 		require.NoError(r, r.Read(r.ctx, make([]byte, 64), buffers[1]))

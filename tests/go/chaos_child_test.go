@@ -47,7 +47,7 @@ func (q *quarantine) err() error {
 
 // Create exposes a buffer whose memory is poisoned the moment that it is released.
 func (c *Child) Create(e Exposure, b *rdma.Buffer) (err error) {
-	g := place(pattern(e.Size, e.Seed), e.Shared, e.GPU)
+	g := e.place(e.Seed)
 	*b, err = c.expose(g.inner(), rdma.OnGPU(g.gpu), rdma.OnRelease(func(uint64) { c.quarantine.add(g) }))
 	return err
 }

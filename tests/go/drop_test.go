@@ -3,7 +3,7 @@ package rdma_test
 import (
 	"bytes"
 	"context"
-	"errors"
+	"slices"
 	"testing"
 	"time"
 
@@ -14,7 +14,7 @@ import (
 )
 
 func TestDroppedMeansRevoked(t *testing.T) {
-	onEachRoute(t, func(r *rig) {
+	onEachRouteAndMapped(t, func(r *rig) {
 		b := r.owner.expose(100, 1)
 		r.requireReads(b, pattern(100, 1))
 		require.False(r, r.owner.released(b))
@@ -46,7 +46,7 @@ func TestDropSucceedsOnceTheOwnerHasExited(t *testing.T) {
 }
 
 func TestReadRacingADropIsWholeOrFails(t *testing.T) {
-	onEachRoute(t, func(r *rig) {
+	onEachRouteAndMapped(t, func(r *rig) {
 		const size = 12 * mib
 		want := pattern(size, 1)
 		for round := range 12 {
@@ -65,7 +65,7 @@ func TestReadRacingADropIsWholeOrFails(t *testing.T) {
 }
 
 func TestNoWriteLandsAfterADrop(t *testing.T) {
-	onEachRoute(t, func(r *rig) {
+	onEachRouteAndMapped(t, func(r *rig) {
 		const size = 12 * mib
 		for round := range 12 {
 			b := r.owner.expose(size, 1)
@@ -83,28 +83,65 @@ func TestNoWriteLandsAfterADrop(t *testing.T) {
 
 // Here the roles are reversed: this process owns, and the other one holds.
 func TestFrozenHolderDelaysOnlyItsOwnBufferAndADeadOneNothing(t *testing.T) {
-	onEachRoute(t, func(r *rig) {
-		holder, released := r.owner, make(chan struct{})
-		busy, err := r.Expose(make([]byte, 32*mib), rdma.OnRelease(func(uint64) { close(released) }))
-		require.NoError(r, err)
-		bystander, err := r.Expose(make([]byte, 8))
-		require.NoError(r, err)
-		holder.call("Hammer", busy, nil)
-		time.Sleep(20 * time.Millisecond)
-		holder.freeze()
-		require.NoError(r, r.Drop(r.ctx, bystander))
+	onRoutes(t, slices.DeleteFunc(routesAndMapped(), ownerCanInterrupt), func(r *rig) {
+		// A freeze may fall between two copies, and then there is nothing to wait for.
+		for range 20 {
+			holder, released := startProcess(r, r.route), make(chan struct{})
+			busy, err := r.Expose(r.offHeap(32*mib), rdma.OnRelease(func(uint64) { close(released) }))
+			require.NoError(r, err)
+			bystander, err := r.Expose(r.offHeap(8))
+			require.NoError(r, err)
+			holder.call("ReadAll", []rdma.Buffer{bystander}, new([]uint32))
+			holder.call("Hammer", busy, nil)
+			time.Sleep(20 * time.Millisecond)
+			holder.freeze()
+			require.NoError(r, r.dropWithin(patience, bystander))
 
-		brief, cancel := context.WithTimeout(r.ctx, 300*time.Millisecond)
-		defer cancel()
-		if err := r.Drop(brief, busy); errors.Is(err, rdma.ErrTimeout) && r.route == "memory" {
+			if err = r.dropWithin(300*time.Millisecond, busy); err == nil {
+				holder.kill()
+				continue
+			}
+			require.ErrorIs(r, err, rdma.ErrTimeout)
 			select {
 			case <-released:
 				r.Fatal("released while a holder had a lease")
 			default:
 			}
 			holder.kill()
+			require.NoError(r, r.dropWithin(patience, busy))
+			<-released
+			return
 		}
-		require.NoError(r, r.Drop(r.ctx, busy))
-		<-released
+		r.Fatal("no drop waited for a holder that was frozen in its copy")
+	})
+}
+
+// ownerCanInterrupt reports whether an owner can end a transfer on this route without its holder.
+func ownerCanInterrupt(route string) bool { return route != "memory" && route != "mapped" }
+
+func (r *rig) dropWithin(timeout time.Duration, b rdma.Buffer) error {
+	ctx, cancel := context.WithTimeout(r.ctx, timeout)
+	defer cancel()
+	return r.Drop(ctx, b)
+}
+
+func TestFrozenHolderDelaysNoDropWhereTheOwnerCanInterruptIt(t *testing.T) {
+	onRoutes(t, slices.DeleteFunc(routes(), func(route string) bool { return !ownerCanInterrupt(route) }), func(r *rig) {
+		const size = 32 * mib
+		holder := r.owner
+		for _, method := range []string{"Hammer", "HammerWrites"} {
+			memory := r.offHeap(size)
+			b, err := r.Expose(memory)
+			require.NoError(r, err)
+			holder.call(method, b, nil)
+			time.Sleep(20 * time.Millisecond)
+			holder.freeze()
+			require.NoError(r, r.dropWithin(patience, b), method)
+
+			clear(memory)
+			holder.resume()
+			time.Sleep(100 * time.Millisecond)
+			require.True(r, bytes.Equal(make([]byte, size), memory), "the holder wrote after the drop")
+		}
 	})
 }

@@ -21,7 +21,7 @@ import (
 )
 
 func TestKilledOwnerIsUnreachable(t *testing.T) {
-	onEachRoute(t, func(r *rig) {
+	onEachRouteAndMapped(t, func(r *rig) {
 		b, dst := r.owner.expose(16*mib, 1), make([]byte, 16*mib)
 		r.requireReads(b, pattern(16*mib, 1))
 		transfer, err := r.StartRead(dst, b, patience)
@@ -30,13 +30,16 @@ func TestKilledOwnerIsUnreachable(t *testing.T) {
 		if err := transfer.Wait(r.ctx); err != nil {
 			assert.ErrorIs(r, err, rdma.ErrUnreachable)
 		}
+		if r.route == "mapped" { // the mapping outlasts its owner, until the holder has seen the socket close
+			require.Eventually(r, func() bool { return r.Write(r.ctx, b, dst[:8]) != nil }, patience, time.Millisecond)
+		}
 		assert.ErrorIs(r, r.Write(r.ctx, b, dst[:8]), rdma.ErrUnreachable)
 		assert.ErrorIs(r, r.Read(r.ctx, dst, b), rdma.ErrUnreachable)
 	})
 }
 
 func TestNewProcessOnTheSamePortIsNotTheOwner(t *testing.T) {
-	onEachRoute(t, func(r *rig) {
+	onEachRouteAndMapped(t, func(r *rig) {
 		env := "MONARCH_RDMA_PORT=" + freePort(r)
 		first := startProcess(r, r.route, env)
 		old := first.expose(8, 1)
@@ -100,23 +103,54 @@ func TestTimedOutWriteNeverLandsLate(t *testing.T) {
 }
 
 func TestFailedWriteFencesTheOtherRoutesToo(t *testing.T) {
-	r := &rig{t, newManager(t, settingsFor("memory")), t.Context(), "memory", startProcess(t, "memory")}
-	b := r.owner.expose(5, 1)
-	r.requireRoute(b)
-	r.set("rdma_disable_memory_transport", "true")
-	r.requireReads(b, pattern(5, 1))
-	r.owner.freeze()
-	stale, err := r.StartWrite(b, []byte("stale"), 20*time.Millisecond)
-	require.NoError(t, err)
-	require.ErrorIs(t, stale.Wait(r.ctx), rdma.ErrTimeout)
+	for _, shared := range []bool{false, true} {
+		r := &rig{t, newManager(t, settingsFor("memory")), t.Context(), "memory", startProcess(t, "memory")}
+		b := r.owner.exposeAll(Exposure{Size: 5, Seed: 1, Shared: shared, GPU: useGPU && !shared})[0]
+		r.requireRoute(b)
+		r.requireReads(b, pattern(5, 1))
+		r.set("rdma_disable_memory_transport", "true")
+		r.requireReads(b, pattern(5, 1))
+		r.owner.freeze()
+		stale, err := r.StartWrite(b, []byte("stale"), 20*time.Millisecond)
+		require.NoError(t, err)
+		require.ErrorIs(t, stale.Wait(r.ctx), rdma.ErrTimeout)
 
-	r.set("rdma_disable_memory_transport", "false")
-	fresh, err := r.StartWrite(b, []byte("fresh"), patience)
-	require.NoError(t, err)
-	require.False(t, fresh.Poll(100*time.Millisecond), "overtook a write that is still in the owner's socket")
-	r.owner.resume()
-	require.NoError(t, fresh.Wait(r.ctx))
-	assert.True(t, r.owner.holds(b, []byte("fresh")))
+		r.set("rdma_disable_memory_transport", "false")
+		fresh, err := r.StartWrite(b, []byte("fresh"), patience)
+		require.NoError(t, err)
+		require.False(t, fresh.Poll(100*time.Millisecond), "overtook a write that is still in the owner's socket")
+		r.owner.resume()
+		require.NoError(t, fresh.Wait(r.ctx))
+		assert.True(t, r.owner.holds(b, []byte("fresh")))
+	}
+}
+
+// A device may still deliver what a destroyed queue pair had sent, until the owner has ended its own.
+func TestCancelledWriteOverIbverbsFencesTheOtherRoutesToo(t *testing.T) {
+	onRoutesAmong(t, []string{"ibverbs"}, func(r *rig) {
+		const size = 32 * mib
+		owner, src := startProcess(r, r.route, "MONARCH_RDMA_DISABLE_MEMORY_TRANSPORT=0"), r.offHeap(size)
+		b, backing := owner.exposeAll(Exposure{Size: size})[0], rdma.NewBacking(src)
+		defer backing.Release()
+		r.set("rdma_disable_memory_transport", "false")
+		require.NoError(r, r.Write(r.ctx, b, src[:8]))
+		r.set("rdma_disable_memory_transport", "true")
+		require.NoError(r, r.Write(r.ctx, b, src, rdma.Within(backing)))
+		owner.freeze()
+		var err error
+		for tries := 0; err == nil && tries < 100; tries++ { // it may be done before it can be cancelled
+			stale := must(r.StartWrite(b, src, patience, rdma.Within(backing)))
+			stale.Cancel()
+			err = stale.Wait(r.ctx)
+		}
+		require.ErrorIs(r, err, context.Canceled)
+
+		r.set("rdma_disable_memory_transport", "false")
+		fresh := must(r.StartWrite(b, []byte("fresh"), patience))
+		require.False(r, fresh.Poll(100*time.Millisecond), "overtook a write that may still be in the network")
+		owner.resume()
+		require.NoError(r, fresh.Wait(r.ctx))
+	})
 }
 
 func TestOneTimeoutSpoilsNoOtherOperation(t *testing.T) {
@@ -150,7 +184,7 @@ func pastTheEndOfAFile(t testing.TB, size int) []byte {
 }
 
 func TestBadLocalMemoryFailsAlone(t *testing.T) {
-	onEachRoute(t, func(r *rig) {
+	onEachRouteAndMapped(t, func(r *rig) {
 		const size = 8192
 		hole := pastTheEndOfAFile(r, size)
 		buffers := r.owner.exposeAll(Exposure{Size: size, Count: 3})
@@ -197,6 +231,21 @@ func TestRouteIsLoggedOnceWithTheReason(t *testing.T) {
 	}
 	assert.Equal(t, 1, strings.Count(log.String(), "\n"))
 	assert.Regexp(t, `using tcp to reach .*memory: the owner has it off`, log.String())
+}
+
+func TestEachRouteIsNamedInTheLog(t *testing.T) {
+	onEachRouteAndMapped(t, func(r *rig) {
+		var log bytes.Buffer
+		settings := settingsFor(r.route)
+		settings.Logger = slog.New(slog.NewTextHandler(&log, nil))
+		b := r.owner.exposeAll(Exposure{Size: 8})[0]
+		require.NoError(r, newManager(r, settings).Read(r.ctx, make([]byte, 8), b))
+		name := r.transport()
+		if r.route == "relay" {
+			name += ", by a relay that copies twice,"
+		}
+		assert.Contains(r, log.String(), "using "+name+" to reach "+b.Owner())
+	})
 }
 
 func descriptors(t testing.TB) int {

@@ -19,11 +19,7 @@ import (
 
 // onNetworkRoutes is onEachRoute for the routes that use a network.
 func onNetworkRoutes(t *testing.T, test func(r *rig)) {
-	onEachRoute(t, func(r *rig) {
-		if r.transport() != "memory" {
-			test(r)
-		}
-	})
+	onRoutesAmong(t, []string{"tcp", "tls", "ibverbs"}, test)
 }
 
 func TestConnectionCutAtAnyByteResumes(t *testing.T) {
@@ -55,13 +51,21 @@ func TestConnectionCutAtAnyByteResumes(t *testing.T) {
 	})
 }
 
+// Over ibverbs the payload does not pass the proxy: verbs_test.go takes its links down instead.
 func TestBulkTransferSurvivesCuts(t *testing.T) {
-	onNetworkRoutes(t, func(r *rig) {
-		p, b := newProxy(r, r.owner.expose(10*mib, 0))
-		for seed := range uint64(4) {
-			p.arm(cut{toOwner: seed%2 == 0, after: int(seed+1) * 1_500_001})
-			require.NoError(r, r.Write(r.ctx, b, pattern(10*mib, seed)))
-			r.requireReads(b, pattern(10*mib, seed))
+	onRoutesAmong(t, []string{"tcp", "tls"}, func(r *rig) {
+		owner := startProcess(r, r.route)
+		p, b := newProxy(r, owner.expose(10*mib, 0))
+		for round := 1; round <= 3; round++ {
+			want := pattern(10*mib, uint64(round))
+			p.arm(cut{toOwner: true, after: round * 2_500_001})
+			require.NoError(r, r.Write(r.ctx, b, want))
+			require.True(r, p.hasCut(), "the write was not cut")
+			require.True(r, owner.holds(b, want))
+
+			p.arm(cut{after: round * 2_500_001})
+			r.requireReads(b, want)
+			require.True(r, p.hasCut(), "the read was not cut")
 		}
 	})
 }

@@ -20,6 +20,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"monarch_rdma/internal/wire"
 	"monarch_rdma/pkg/rdma"
 )
 
@@ -63,14 +64,19 @@ func (c *Child) expose(data []byte, options ...rdma.ExposeOption) (rdma.Buffer, 
 	return exposeOn(os.Getenv(childVariable), c.manager, data, options...)
 }
 
-// exposeOn leaves a relay's handles no other way within the host.
+// exposeOn takes from a handle the ways within the host that would stand in for the route under test.
 func exposeOn(route string, m *rdma.Manager, data []byte, options ...rdma.ExposeOption) (rdma.Buffer, error) {
 	b, err := m.Expose(data, options...)
-	if err != nil || route != "relay" {
+	others := map[string]wire.Routes{"relay": wire.Memory | wire.Mapped, "mapped": wire.Memory}[route]
+	if err != nil || others == 0 {
 		return b, err
 	}
-	const direct, mapped = 1, 8
-	return rewrite(b, func(handle []byte) { handle[routesAt] &^= direct | mapped })
+	return rewrite(b, func(handle []byte) { handle[routesAt] &^= byte(others) })
+}
+
+// place puts an exposure's bytes where it asks, and on the mapped route always in shared memory.
+func (e Exposure) place(seed uint64) placed {
+	return place(pattern(e.Size, seed), e.Shared || os.Getenv(childVariable) == "mapped", e.GPU)
 }
 
 func (c *Child) Expose(e Exposure, buffers *[]rdma.Buffer) error {
@@ -79,7 +85,7 @@ func (c *Child) Expose(e Exposure, buffers *[]rdma.Buffer) error {
 		options = append(options, rdma.ReadOnly())
 	}
 	for i := range uint64(max(e.Count, 1)) {
-		g := place(pattern(e.Size, e.Seed+i), e.Shared, e.GPU)
+		g := e.place(e.Seed + i)
 		b, err := c.expose(g.inner(), append(options, rdma.OnGPU(g.gpu))...)
 		if err != nil {
 			return err
@@ -150,12 +156,23 @@ func (c *Child) ReadAll(buffers []rdma.Buffer, sums *[]uint32) error {
 
 // Hammer reads a buffer over and over, until that fails or a minute has passed.
 func (c *Child) Hammer(b rdma.Buffer, _ *bool) error {
-	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	dst := make([]byte, b.Size())
-	err := c.manager.Read(ctx, dst, b)
+	return hammer(func(ctx context.Context) error { return c.manager.Read(ctx, dst, b) })
+}
+
+// HammerWrites is Hammer with writes, of pattern 1.
+func (c *Child) HammerWrites(b rdma.Buffer, _ *bool) error {
+	src := pattern(b.Size(), 1)
+	return hammer(func(ctx context.Context) error { return c.manager.Write(ctx, b, src) })
+}
+
+// hammer returns the outcome of the first move, and goes on in the background.
+func hammer(move func(context.Context) error) error {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+	err := move(ctx)
 	go func() {
 		defer cancel()
-		for c.manager.Read(ctx, dst, b) == nil {
+		for move(ctx) == nil {
 		}
 	}()
 	return err

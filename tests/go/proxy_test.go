@@ -81,6 +81,8 @@ type cut struct {
 	done   chan struct{}
 }
 
+// newProxy returns a handle that leads through a proxy. A manager that has met the owner
+// already goes on using the address that it knows, and passes the proxy by.
 func newProxy(t testing.TB, b rdma.Buffer) (*proxy, rdma.Buffer) {
 	p := &proxy{target: handleOf(t, b).Owner.Local}
 	p.address = serve(t, func(holder net.Conn) {
@@ -104,6 +106,13 @@ func (p *proxy) arm(c cut) <-chan struct{} {
 	c.done = make(chan struct{})
 	p.armed = &c
 	return c.done
+}
+
+// hasCut reports whether the cut that was last armed has been made.
+func (p *proxy) hasCut() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.armed == nil
 }
 
 func (p *proxy) capture() []byte {

@@ -6,11 +6,13 @@ import (
 	"hash/crc32"
 	"log/slog"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"monarch_rdma/pkg/rdma"
 )
@@ -28,10 +30,19 @@ func routes() []string {
 	return []string{"memory", "relay", "tcp", "tls"}
 }
 
+// routesAndMapped adds "mapped" to the routes if they include "memory". It is
+// the memory route for buffers in shared memory, which the holder maps.
+func routesAndMapped() []string {
+	if slices.Contains(routes(), "memory") && !useGPU {
+		return append(routes(), "mapped")
+	}
+	return routes()
+}
+
 func settingsFor(route string) rdma.Settings {
 	return rdma.Settings{
 		Host:                   "127.0.0.1",
-		DisableMemoryTransport: route != "memory" && route != "relay",
+		DisableMemoryTransport: route != "memory" && route != "mapped" && route != "relay",
 		DisableIbverbs:         route != "ibverbs",
 		DisableTCPFallback:     route == "ibverbs", // so that no test passes by quietly falling back
 		Encrypt:                route == "tls",
@@ -59,8 +70,18 @@ type rig struct {
 	owner *process
 }
 
-func onEachRoute(t *testing.T, test func(r *rig)) {
-	for _, route := range routes() {
+func onEachRoute(t *testing.T, test func(r *rig)) { onRoutes(t, routes(), test) }
+
+// onEachRouteAndMapped is for the tests of the guarantees, which mapped memory keeps by code of its own.
+func onEachRouteAndMapped(t *testing.T, test func(r *rig)) { onRoutes(t, routesAndMapped(), test) }
+
+// onRoutesAmong is onEachRoute for only those that are named.
+func onRoutesAmong(t *testing.T, named []string, test func(r *rig)) {
+	onRoutes(t, slices.DeleteFunc(routes(), func(route string) bool { return !slices.Contains(named, route) }), test)
+}
+
+func onRoutes(t *testing.T, routes []string, test func(r *rig)) {
+	for _, route := range routes {
 		t.Run(route, func(t *testing.T) {
 			ctx, cancel := context.WithTimeout(t.Context(), 3*patience)
 			defer cancel()
@@ -83,11 +104,28 @@ func (r *rig) requireRoute(b rdma.Buffer) {
 }
 
 func (r *rig) transport() string {
-	return strings.NewReplacer("tls", "tcp", "relay", "memory").Replace(r.route)
+	return strings.NewReplacer("tls", "tcp", "relay", "memory", "mapped", "memory").Replace(r.route)
 }
 
 // oneSided reports whether transfers go on while the owner is frozen.
-func (r *rig) oneSided() bool { return r.route == "memory" && !useGPU || r.route == "ibverbs" }
+func (r *rig) oneSided() bool {
+	return r.route == "memory" && !useGPU || r.route == "mapped" || r.route == "ibverbs"
+}
+
+// offHeap returns zeroed memory that this process can expose on the route. The race
+// detector does not watch it, so a test may look at it during a transfer.
+func (r *rig) offHeap(size int) []byte {
+	if r.route == "mapped" {
+		shared, err := rdma.NewShared(size)
+		require.NoError(r, err)
+		r.Cleanup(shared.Free)
+		return shared.Bytes()
+	}
+	mapped, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	require.NoError(r, err)
+	r.Cleanup(func() { _ = unix.Munmap(mapped) })
+	return mapped
+}
 
 func (r *rig) requireReads(b rdma.Buffer, want []byte) {
 	r.Helper()

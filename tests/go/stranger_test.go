@@ -147,6 +147,7 @@ func FuzzHolder(f *testing.F) {
 	f.Add(slices.Concat(header, []byte("\xee\xee")))
 	f.Add(binary.LittleEndian.AppendUint64(bytes.Repeat([]byte{0xff}, 24), 1<<60))
 	f.Add(header[:9])
+	f.Add(append(wire.Header{Kind: wire.Read, Count: 1, Sequence: 1}.Append(nil), "\x00not ours\x00"...))
 	f.Fuzz(func(t *testing.T, reply []byte) {
 		liar := serve(t, func(conn net.Conn) {
 			_, _ = conn.Write(append((&wire.Welcome{Version: wire.Version, Instance: handleOf(t, b).Owner.Instance}).Append(nil), reply...))

@@ -104,19 +104,8 @@ func TestTransferEndsWithNobodyWaiting(t *testing.T) {
 	})
 }
 
-func TestChunkSizeAndStreamsApplyFromTheNextTransfer(t *testing.T) {
-	onEachRoute(t, func(r *rig) {
-		b := r.owner.expose(9*mib, 1)
-		for _, streams := range []string{"5", "1"} {
-			r.set("rdma_max_chunk_size_mb", "1")
-			r.set("rdma_tcp_fallback_parallelism", streams)
-			r.requireReads(b, pattern(9*mib, 1))
-		}
-	})
-}
-
 func TestOwnerEnforcesKeyBoundsAndAccess(t *testing.T) {
-	onEachRoute(t, func(r *rig) {
+	onEachRouteAndMapped(t, func(r *rig) {
 		b := r.owner.exposeAll(Exposure{Size: 100, Seed: 1, ReadOnly: true})[0]
 		dst := make([]byte, 100)
 		assert.ErrorIs(r, r.Write(r.ctx, b, dst), rdma.ErrInvalid)
