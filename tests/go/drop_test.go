@@ -21,8 +21,12 @@ func TestDroppedMeansRevoked(t *testing.T) {
 		require.NoError(r, r.Drop(r.ctx, b))
 		require.True(r, r.owner.released(b))
 
+		dst := make([]byte, 100)
+		assert.ErrorIs(r, r.Read(r.ctx, dst, b), rdma.ErrDropped)
+		assert.ErrorIs(r, r.Write(r.ctx, b, dst), rdma.ErrDropped)
+
 		// The next buffer takes the same place in the owner's table.
-		next, dst := r.owner.expose(100, 2), make([]byte, 100)
+		next := r.owner.expose(100, 2)
 		r.requireReads(next, pattern(100, 2))
 		assert.ErrorIs(r, r.Read(r.ctx, dst, b), rdma.ErrDropped)
 		assert.ErrorIs(r, r.Write(r.ctx, b, dst), rdma.ErrDropped)
@@ -31,6 +35,34 @@ func TestDroppedMeansRevoked(t *testing.T) {
 		assert.Equal(r, make([]byte, 100), dst)
 		assert.True(r, r.owner.holds(b, pattern(100, 1)))
 		r.requireReads(next, pattern(100, 2))
+	})
+}
+
+// A holder remembers how it reached a buffer, and the owner reuses slots, as a device does keys.
+func TestOldHandleNeverReachesALaterBufferThatAnotherHolderHasUsed(t *testing.T) {
+	onEachRouteAndMapped(t, func(r *rig) {
+		const count, size = 20, 64
+		other := startProcess(r, r.route)
+		other.call("ReadAll", r.owner.exposeAll(Exposure{Size: size}), new([]uint32))
+		old := r.owner.exposeAll(Exposure{Size: size, Count: count})
+		for i, b := range old {
+			r.requireReads(b, pattern(size, uint64(i)))
+		}
+		for _, b := range old {
+			r.owner.call("Drop", b, nil)
+		}
+		later := r.owner.exposeAll(Exposure{Size: size, Count: count, Seed: count})
+		for _, b := range later {
+			other.call("ReadAll", []rdma.Buffer{b}, new([]uint32))
+		}
+		action := r.NewAction()
+		for _, b := range old {
+			require.NoError(r, action.Write(b, make([]byte, size)))
+		}
+		require.ErrorContains(r, action.Run(r.ctx), "20 of 20 operations failed")
+		for i, b := range later {
+			require.True(r, r.owner.holds(b, pattern(size, uint64(count+i))))
+		}
 	})
 }
 

@@ -61,10 +61,14 @@ func TestCancelledTransferLeavesItsLocalMemoryAloneFromTheMomentThatItEnds(t *te
 		const size, moved, reused = 24 * mib, 1, 2
 		memory, local := r.offHeap(size), r.offHeap(size)
 		b := r.exposeNearby(memory)
+		// Without a backing, the end of its registration would stop a device in any case.
+		backing := rdma.NewBacking(local)
+		defer backing.Release()
+		within := rdma.Within(backing)
 		for _, write := range []bool{false, true} {
-			from, to, start := memory, local, func() (*rdma.Transfer, error) { return r.StartRead(local, b, patience) }
+			from, to, start := memory, local, func() (*rdma.Transfer, error) { return r.StartRead(local, b, patience, within) }
 			if write {
-				from, to, start = local, memory, func() (*rdma.Transfer, error) { return r.StartWrite(b, local, patience) }
+				from, to, start = local, memory, func() (*rdma.Transfer, error) { return r.StartWrite(b, local, patience, within) }
 			}
 			// A transfer may be done before it can be cancelled.
 			cancelled := 0

@@ -17,6 +17,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"monarch_rdma/internal/wire"
 	"monarch_rdma/pkg/rdma"
 )
 
@@ -103,26 +104,29 @@ func TestTimedOutWriteNeverLandsLate(t *testing.T) {
 }
 
 func TestFailedWriteFencesTheOtherRoutesToo(t *testing.T) {
-	for _, shared := range []bool{false, true} {
-		r := &rig{t, newManager(t, settingsFor("memory")), t.Context(), "memory", startProcess(t, "memory")}
-		b := r.owner.exposeAll(Exposure{Size: 5, Seed: 1, Shared: shared, GPU: useGPU && !shared})[0]
-		r.requireRoute(b)
-		r.requireReads(b, pattern(5, 1))
-		r.set("rdma_disable_memory_transport", "true")
-		r.requireReads(b, pattern(5, 1))
-		r.owner.freeze()
-		stale, err := r.StartWrite(b, []byte("stale"), 20*time.Millisecond)
-		require.NoError(t, err)
-		require.ErrorIs(t, stale.Wait(r.ctx), rdma.ErrTimeout)
-
+	onRoutesAmong(t, []string{"relay", "tcp", "tls"}, func(r *rig) {
 		r.set("rdma_disable_memory_transport", "false")
-		fresh, err := r.StartWrite(b, []byte("fresh"), patience)
-		require.NoError(t, err)
-		require.False(t, fresh.Poll(100*time.Millisecond), "overtook a write that is still in the owner's socket")
-		r.owner.resume()
-		require.NoError(t, fresh.Wait(r.ctx))
-		assert.True(t, r.owner.holds(b, []byte("fresh")))
-	}
+		owner := startProcess(r, "memory", "MONARCH_RDMA_ENCRYPT="+strconv.FormatBool(r.route == "tls"))
+		only := map[string]wire.Routes{"relay": wire.Relay, "tcp": wire.TCP, "tls": wire.TCP}[r.route]
+		// The later write would need nothing of the owner: it is a direct copy, or one to mapped memory.
+		for _, shared := range []bool{false, true} {
+			b := owner.exposeAll(Exposure{Size: 5, Seed: 1, Shared: shared})[0]
+			bySocket := forge(r, b, func(h []byte) { h[routesAt] = byte(only) })
+			r.requireReads(b, pattern(5, 1))
+			r.requireReads(bySocket, pattern(5, 1))
+			owner.freeze()
+			stale, err := r.StartWrite(bySocket, []byte("stale"), 20*time.Millisecond)
+			require.NoError(r, err)
+			require.ErrorIs(r, stale.Wait(r.ctx), rdma.ErrTimeout)
+
+			fresh, err := r.StartWrite(b, []byte("fresh"), patience)
+			require.NoError(r, err)
+			require.False(r, fresh.Poll(100*time.Millisecond), "overtook a write that the owner has yet to read")
+			owner.resume()
+			require.NoError(r, fresh.Wait(r.ctx))
+			assert.True(r, owner.holds(b, []byte("fresh")))
+		}
+	})
 }
 
 // A device may still deliver what a destroyed queue pair had sent, until the owner has ended its own.

@@ -222,8 +222,10 @@ func TestNeitherSideCanBeTalkedDownToPlaintext(t *testing.T) {
 		all, _ := io.ReadAll(conn)
 		heard <- all
 	})
+	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	defer cancel()
 	for _, impostor := range []string{plaintext, serveTLS(t)} {
-		err := newManager(t, settingsFor("tcp")).Read(t.Context(), make([]byte, 8), elsewhere(t, b, nil, impostor))
+		err := newManager(t, settingsFor("tcp")).Read(ctx, make([]byte, 8), elsewhere(t, b, nil, impostor))
 		assert.ErrorContains(t, err, "is another process")
 	}
 	assert.False(t, bytes.Contains(<-heard, h.Key[:]))

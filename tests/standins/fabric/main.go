@@ -63,6 +63,7 @@ type queuePair struct {
 	datagrams, busy  bool
 	state, key, peer uint64
 	pending          []request
+	unflushed        []func() // each lands the last byte of a write that has completed
 }
 
 // Keys and queue pair numbers are reused at once, as devices may.
@@ -230,14 +231,34 @@ func (q *queuePair) carry(number uint64, r request) (status uint64) {
 	}
 	there, ok := target.owner.translate(uint64(uint32(r.keys)), r.remote, r.size, needThere)
 	if write {
-		ok = ok && copyBetween(target.owner.pid, there, q.owner.pid, here, r.size)
+		ok = ok && q.write(target.owner, there, here, r)
 	} else {
+		for _, land := range q.unflushed {
+			land()
+		}
+		q.unflushed = nil
 		ok = ok && copyBetween(q.owner.pid, here, target.owner.pid, there, r.size)
 	}
 	if !ok {
 		return remoteAccess
 	}
 	return 0
+}
+
+// write holds its last byte back until the next read, as the buses behind a NIC may.
+func (q *queuePair) write(to *client, there, here uint64, r request) bool {
+	if r.size > 1 && !copyBetween(to.pid, there, q.owner.pid, here, r.size-1) {
+		return false
+	}
+	last, key := []byte{0}, uint64(uint32(r.keys))
+	local, registered := []unix.Iovec{{Base: &last[0], Len: 1}}, regions[key]
+	n, _ := unix.ProcessVMReadv(q.owner.pid, local, []unix.RemoteIovec{{Base: uintptr(here + r.size - 1), Len: 1}}, 0)
+	q.unflushed = append(q.unflushed, func() {
+		if regions[key] == registered {
+			_, _ = unix.ProcessVMWritev(to.pid, local, []unix.RemoteIovec{{Base: uintptr(there + r.size - 1), Len: 1}}, 0)
+		}
+	})
+	return n == 1
 }
 
 func (c *client) translate(key, iova, size, access uint64) (address uint64, ok bool) {
