@@ -5,14 +5,15 @@ import concurrent.futures
 import itertools
 import mmap
 import os
+import subprocess
+import sys
 import time
-from pathlib import Path
 
 import pytest
 
 import monarch_rdma
 from monarch_rdma import BufferDroppedError, PeerUnreachableError, RDMAAction, RDMABuffer, RDMAError
-from support import MIB, eventually, pattern, read, run_script
+from support import MIB, PRELUDE, environment, eventually, pattern, read, run_script
 
 
 def handle_of(buffer):
@@ -261,10 +262,25 @@ def test_encrypted_owner_and_holder(spawn):
         holder("read(b)")
 
 
-def test_only_gos_monitor_thread_has_a_long_timer_slack(owner):
-    owner.expose(8).read_into(bytearray(8)).get()
-    try:
-        slacks = [int(Path(f"/proc/{tid}/timerslack_ns").read_text()) for tid in os.listdir(f"/proc/{owner.pid}/task")]
-    except PermissionError:
+SIGNAL_THE_SLACK_THREAD = """
+import ctypes, resource
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+read(RDMABuffer(pattern(4 * MIB)))
+slacks = {int(tid): int(open(f"/proc/{tid}/timerslack_ns").read()) for tid in os.listdir("/proc/self/task")}
+(slack,) = [tid for tid in slacks if slacks[tid] != slacks[os.getpid()]]
+print(slacks[slack], flush=True)
+ctypes.CDLL(None).tgkill(os.getpid(), slack, signal.SIGSEGV)
+time.sleep(PATIENCE)
+"""
+
+
+@pytest.mark.host_only
+def test_only_gos_monitor_thread_has_a_long_timer_slack():
+    """Go answers the signal with the stack of the thread that got it, which shows what that thread is."""
+    command = [sys.executable, "-c", PRELUDE + SIGNAL_THE_SLACK_THREAD]
+    done = subprocess.run(command, env=environment("tcp"), capture_output=True, text=True)
+    if "PermissionError" in done.stderr:
         pytest.skip("reading another thread's timer slack needs CAP_SYS_NICE")
-    assert sorted(slacks) == [slacks[0]] * (len(slacks) - 1) + [4_000_000]
+    assert done.stdout == "4000000\n", done.stderr
+    (signalled,) = [stack for stack in done.stderr.split("\n\n") if stack.startswith("goroutine 0 ")]
+    assert "runtime.sysmon()" in signalled

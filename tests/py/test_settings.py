@@ -6,7 +6,7 @@ import pytest
 
 import monarch_rdma
 from monarch_rdma import RDMABuffer, RDMAUnavailableError, configure, configured, get_rdma_backend
-from support import pattern, read, run_script
+from support import pattern, read, run, run_script
 
 pytestmark = pytest.mark.host_only
 
@@ -78,9 +78,20 @@ def test_listener_settings_apply_once_and_then_raise(spawn):
     peer("configure(rdma_max_chunk_size_mb=1)")
 
 
-@pytest.mark.parametrize("host", ["lo", "127.0.0.0/8", "localhost", "127.0.0.2"])
-def test_host_is_an_address_an_interface_or_a_subnet(spawn, host):
-    assert read(spawn("tcp", rdma_host=host).expose(8)) == pattern(8)
+@pytest.mark.parametrize(
+    ("host", "address"),
+    [("eth1", "203.0.113.2"), ("198.51.100.0/24", "198.51.100.2"), ("localhost", "127.0.0.1"), ("127.0.0.2",) * 2],
+)
+def test_host_confines_the_owner_to_an_address_an_interface_or_a_subnet(spawn, two_hosts, host, address):
+    near, far = two_hosts
+    near.wire(far, "eth1", "203.0.113.1/24", "203.0.113.2/24")
+    owner = spawn("tcp", wrapper=far.wrapper, rdma_host=host)
+    buffer = owner.expose(8)
+    assert owner("read(buffer)") == pattern(8)
+    listening = [line.split()[3] for line in run(*far.wrapper, "ss", "-Hltn").stdout.splitlines()]
+    assert {each.rpartition(":")[0] for each in listening} - {"[::1]"} == {address}
+    for each in ("198.51.100.2", "203.0.113.2", "127.0.0.1", "127.0.0.2"):
+        assert (f"{each}:".encode() in buffer.to_bytes()) == (each == address)
 
 
 def test_host_that_matches_nothing_lists_what_there_is(spawn):
@@ -104,9 +115,25 @@ def test_old_name_of_is_ibverbs_available_is_deprecated():
     assert caught[0].filename == __file__
 
 
-def test_allocator_is_not_compatible_without_expandable_segments(monkeypatch):
-    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:False")
-    assert monarch_rdma.pt_cuda_allocator_compatibility() is False
+@pytest.mark.parametrize(
+    ("variable", "options", "cuda", "compatible"),
+    [
+        ("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True", True, True),
+        ("PYTORCH_ALLOC_CONF", "max_split_size_mb:64, expandable_segments:True", True, True),
+        ("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:False", True, False),
+        ("PYTORCH_CUDA_ALLOC_CONF", "", True, False),
+        ("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True", False, False),
+    ],
+)
+def test_allocator_is_compatible_only_with_cuda_and_expandable_segments(
+    monkeypatch, variable, options, cuda, compatible
+):
+    torch = pytest.importorskip("torch", reason="torch is not installed")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)  # without CUDA, every answer is False
+    for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv(variable, options)
+    assert monarch_rdma.pt_cuda_allocator_compatibility() is compatible
 
 
 def test_debug_prints_each_route_and_its_reason():
