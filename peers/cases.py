@@ -1,4 +1,4 @@
-"""The cases. Every one ends by comparing the bytes."""
+"""The cases. Every one ends by making the two sides differ, moving once more, and comparing the bytes."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from functools import partial
 from statistics import median, quantiles
 from typing import Any
 
+from monarch_rdma._bench import arrays
 from monarch_rdma._bench.arrays import gpt2_sizes
 from monarch_rdma._bench.sweep import name_of
 
@@ -45,12 +46,17 @@ class Cluster:
         token = self.owner("expose")()
         for holder in holders:
             holder("prepare", token, write)()
-            holder("refill", next(_seeds))()
         return token, holders
 
-    def check(self, holders: list[Start]) -> None:
-        if len({wait() for wait in [node("checksum") for node in (*holders, self.owner)]}) != 1:
-            raise RuntimeError("wrong bytes")
+    def check(self, holders: list[Start], expected: int | None = None) -> None:
+        """`expected` is the checksum of the owner's side, if that is not its latest tensors."""
+        for holder in holders:
+            holder("refill", next(_seeds))()
+            holder("repeat", 0, 1)()
+        if expected is None:
+            expected = self.owner("checksum")()
+        for holder in holders:
+            arrays.require_same(holder("checksum")() == expected)
 
 
 def plain(sizes: list[int], write: bool, cluster: Cluster, method: str = "repeat") -> float:
@@ -89,17 +95,18 @@ def readers(cluster: Cluster) -> float:
 
 
 def beside_bulk(cluster: Cluster) -> float:
-    small, bulk = cluster.holders(2)
+    (small, bulk), checksums = cluster.holders(2), []
     for node, size in ((bulk, SHARE), (small, 8)):
         cluster.owner("add", [size], next(_seeds))()
         node("allocate", [size], next(_seeds))()
         node("prepare", cluster.owner("expose")(), False)()
-    small("refill", next(_seeds))()
+        checksums.append(cluster.owner("checksum")())
     loading = bulk("repeat", 2.5)
     time.sleep(0.2)
     took: list[float] = small("repeat", 2)()
     loading()
-    cluster.check([small])
+    for node, expected in zip((bulk, small), checksums, strict=True):
+        cluster.check([node], expected)
     return quantiles(took, n=100, method="inclusive")[-1]
 
 

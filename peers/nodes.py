@@ -75,7 +75,8 @@ class Node:
         sizes = [tensor.nbytes for tensor in self._tensors]
         start = time.perf_counter()
         fresh = [arrays.empty(size) for size in sizes]
-        self._library.prepare(token, fresh, False)()
+        self._move = self._library.prepare(token, fresh, False)
+        self._move()
         took, self._tensors = time.perf_counter() - start, fresh
         return took
 

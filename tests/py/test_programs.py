@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from monarch_rdma import _doctor
-from support import environment, run
+from support import HERE, environment, run
 
 pytestmark = [pytest.mark.host_only, pytest.mark.timeout(600)]
 
@@ -26,7 +26,36 @@ def test_benchmark_measures_every_case_beside_its_ceiling():
     for route in ("memory", "tcp"):
         compared = [r for r in results if r["route"] == route and r["baseline"]]
         assert len(compared) >= 12
-        assert all(r["value"] > 0 and r["baseline_value"] > 0 and r["ratio"] > 0 for r in compared)
+        assert all(r["baseline_value"] > 0 for r in compared)
+        # A difference of two times may fall below zero on a busy machine.
+        assert all(r["value"] > 0 and r["ratio"] > 0 for r in compared if ", less " not in r["case"])
+    in_copies = {r["case"]: r["target"] for r in results if r["baseline"] == "torch's copy_ of one element"}
+    assert in_copies == {
+        "8 B read, less a bare process_vm_readv": 1.5,
+        "shared 8 B read": 1.5,
+        "add to an action of 60,000": 2,
+    }
+
+
+RELEASED_CASES = """bulk small pieces gpt2 state_dict merged columns pages strided huge idle soak failures awaited
+beside readers sweep gpu add lifecycle import shared signal relay churn million encrypted ibverbs"""
+
+
+def test_benchmark_takes_every_released_case_name():
+    run(*COMMAND, "bench", *(f"--case={name}" for name in RELEASED_CASES.split()), "--help")
+
+
+def test_benchmark_stops_at_a_transfer_that_moves_nothing():
+    done = run(sys.executable, HERE / "stale_transfers.py", "bench", "--quick", "--case", "small", status=1)
+    assert "WRONG BYTES" in done.stderr
+    assert done.stdout == ""
+
+
+@pytest.mark.parametrize("benchmark", ["ours", "peers"])
+def test_every_check_of_every_benchmark_case_notices_a_transfer_that_moves_nothing(benchmark):
+    passed = json.loads(run(sys.executable, HERE / "stale_transfers.py", benchmark).stdout)
+    assert len(passed) >= {"ours": 22, "peers": 5}[benchmark]
+    assert {case: set(checks) for case, checks in passed.items()} == {case: {False} for case in passed}
 
 
 def test_benchmark_runs_between_two_hosts_and_plots(two_hosts, tmp_path):

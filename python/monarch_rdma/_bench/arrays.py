@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterable
 from typing import Any
 
-from .. import shared_bytes, shared_empty
+from .. import RDMAError, shared_bytes, shared_empty
 from .._memory import locate
 
 TORCH = importlib.util.find_spec("torch") is not None
@@ -56,6 +56,12 @@ def checksum(arrays: Iterable[Any]) -> int:
     for array in arrays:
         total = zlib.crc32(view(array), total)
     return total
+
+
+def require_same(same: bool) -> None:
+    """Where every check of the bytes ends. Before it, the two sides are made to differ and moved once more."""
+    if not same:
+        raise RDMAError("WRONG BYTES: the two processes differ after a transfer")
 
 
 def gpt2_shapes() -> list[tuple[int, ...]]:

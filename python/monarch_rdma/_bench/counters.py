@@ -6,12 +6,13 @@ import time
 from collections.abc import Iterator
 from statistics import median
 
-from .. import RDMAAction, RDMAError, RDMASignal
+from .. import RDMAAction, RDMASignal
 from . import arrays
 from .ceilings import BULK
+from .overhead import beside_copy, per_read
 from .owner import kept, until_cleared
 from .results import Result, Run
-from .transfers import SMALL_CEILING, latency, rate, whole
+from .transfers import SMALL_CEILING, rate, whole
 
 
 def shared(run: Run) -> Iterator[Result]:
@@ -26,8 +27,7 @@ def shared(run: Run) -> Iterator[Result]:
         return run.ceilings.small("memory", count) * 1e6
 
     word = run.pair("memory", [8], shared=True)
-    result = Result("shared 8 B read", "memory", "us", 0, "<=", 2.5, SMALL_CEILING["memory"])
-    yield run.compare(result, lambda: latency(word, count), bare)
+    yield beside_copy(run, "shared 8 B read", "memory", 1.5, lambda: per_read(word, count))
     run.check(word, whole(word))
 
     old, adding, added = arrays.view(word.local[0]).cast("Q"), RDMAAction(), 0
@@ -45,8 +45,9 @@ def shared(run: Run) -> Iterator[Result]:
 
     result = Result("shared fetch_add, submitted again", "memory", "us", 0, "<=", 2.5, SMALL_CEILING["memory"])
     yield run.compare(result, atomic, bare)
-    if old[0] != (first + added - 1) % 2**64:
-        raise RDMAError("WRONG BYTES: the additions do not add up")
+    old[0] = first
+    adding.submit().get()
+    arrays.require_same(old[0] == (first + added) % 2**64)
 
 
 def _new_signal() -> RDMASignal:

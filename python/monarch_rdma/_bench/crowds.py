@@ -38,6 +38,8 @@ def meanwhile(step: Callable[[], object]) -> Iterator[None]:
 
 
 def awaited(run: Run, route: str) -> Iterator[Result]:
+    if route == "memory":  # the read ends within its call, so this would time the case `small` again
+        return
     pair, count = run.pair(route, [8]), run.scaled(2000)
     (buffer,), (tensor,) = pair.buffers, pair.local
 
@@ -49,7 +51,7 @@ def awaited(run: Run, route: str) -> Iterator[Result]:
             took.append(clock() - start)
         return median(took) * 1e6
 
-    result = Result("8 B read, awaited", route, "us", 0, "<=", 3 if route == "tcp" else None, SMALL_CEILING[route])
+    result = Result("8 B read, awaited", route, "us", 0, "<=", 3, SMALL_CEILING[route])
     yield run.compare(result, lambda: asyncio.run(reads()), lambda: run.ceilings.small(route, count) * 1e6)
     run.check(pair, lambda: asyncio.run(reads()))
 
@@ -85,7 +87,10 @@ def _read(times: int) -> None:
         kept["buffer"].read_into(kept["local"]).get()
 
 
-def _checksum() -> int:
+def _read_afresh() -> int:
+    """Scrambles the destination, reads once more, and returns its checksum."""
+    arrays.fill([kept["local"]], _SEED + 1)
+    _read(1)
     return arrays.checksum([kept["local"]])
 
 
@@ -100,8 +105,9 @@ def _joint_rate(holders: list[Owner], size: int, times: int) -> Callable[[], flo
 
 
 def _check(holders: list[Owner], size: int) -> None:
-    if {holder.call(_checksum) for holder in holders} != {arrays.checksum(arrays.filled([size], _SEED))}:
-        raise RDMAError("WRONG BYTES: a reader differs from the owner")
+    expected = arrays.checksum(arrays.filled([size], _SEED))
+    for holder in holders:
+        arrays.require_same(holder.call(_read_afresh) == expected)
 
 
 def readers(run: Run, route: str) -> Iterator[Result]:

@@ -37,6 +37,7 @@ def soak(run: Run, route: str) -> Iterator[Result]:
         marks.append([usage.holdings(), run.owner.call(usage.holdings)])
     yield _growth("growth over 1,000,000 operations", route, *marks)
     run.check(pair, read)
+    run.check(pair, write)
 
 
 def _churn(count: int) -> dict[str, float]:
@@ -73,7 +74,8 @@ def million(run: Run) -> Iterator[Result]:
 
 def failures(run: Run, route: str) -> Iterator[Result]:
     with Owner() as victim:
-        theirs, ours = dataclasses.replace(run, owner=victim).pair(route, [64 << 20]), run.pair(route, [8])
+        doomed = dataclasses.replace(run, owner=victim)
+        theirs, ours = doomed.pair(route, [64 << 20]), run.pair(route, [8])
         again = RDMAAction().read_remote(theirs.local[0], theirs.buffers[0])
         again.submit().get()
 
@@ -81,14 +83,17 @@ def failures(run: Run, route: str) -> Iterator[Result]:
             os.kill(victim.pid, signal.SIGSTOP)
             try:
                 stuck = again.submit()
-                time.sleep(0.03)  # a one-sided read has ended by now
+                time.sleep(0.03)  # its requests are sent, and its threads have gone to sleep
                 return latency(ours, run.scaled(2000))
             finally:
                 os.kill(victim.pid, signal.SIGCONT)
                 stuck.get()
 
-        result = Result("8 B read beside a frozen owner", route, "us", 0, "<=", 1.25, "with none frozen")
-        yield run.compare(result, beside_frozen, lambda: latency(ours, run.scaled(2000)))
+        if route != "memory":  # where a frozen owner holds nothing up, so both sides would time the same reads
+            result = Result("8 B read beside a frozen owner", route, "us", 0, "<=", 1.25, "with none frozen")
+            yield run.compare(result, beside_frozen, lambda: latency(ours, run.scaled(2000)))
+            run.check(ours, whole(ours))
+        doomed.check(theirs, lambda: again.submit().get())
 
         def until_error() -> None:
             os.kill(victim.pid, signal.SIGKILL)

@@ -13,6 +13,7 @@ from statistics import median
 
 from .. import RDMAAction, RDMABuffer, RDMATcpFallbackWarning
 from . import arrays, usage
+from .overhead import beside_copy
 from .results import Result, Run, timed
 from .transfers import SMALL_CEILING, whole
 
@@ -31,8 +32,7 @@ def add(run: Run) -> Iterator[Result]:
             action.read_remote(tensor, buffer)
         return (time.perf_counter() - start) * 1e6 / count
 
-    result = Result("add to an action of 60,000", "", "us", 0, "<=", 2, SMALL_CEILING["memory"])
-    yield run.compare(result, build, lambda: run.ceilings.small("memory", run.scaled(20_000)) * 1e6)
+    yield beside_copy(run, "add to an action of 60,000", "", 2, build)
     run.check(pair, lambda: action.submit().get())
 
 
@@ -59,18 +59,22 @@ def huge(run: Run, route: str) -> Iterator[Result]:
     whole(pair, write=True)()
     added = max(usage.peak() - before[0], run.owner.call(usage.peak) - before[1])
     yield Result("memory added by 4 GiB each way", route, "MiB", added / 2**20, "<", 64)
-    run.check(pair, whole(pair))
+    for write in (False, True):
+        run.check(pair, whole(pair, write))
 
 
 def idle(run: Run, route: str) -> Iterator[Result]:
-    for size in (8, 1 << 24):
-        whole(run.pair(route, [size]))()
+    pairs = [run.pair(route, [size]) for size in (8, 1 << 24)]
+    for pair in pairs:
+        whole(pair)()
     time.sleep(0.2)
     seconds = 0.1 if run.quick else 3
     theirs, ours = run.owner.call(usage.cpu_time), usage.cpu_time()
     time.sleep(seconds)
     used = max(usage.cpu_time() - ours, run.owner.call(usage.cpu_time) - theirs)
     yield Result("CPU while idle, connected", route, "%", 100 * used / seconds, "<", 0.05)
+    for pair in pairs:
+        run.check(pair, whole(pair))
 
 
 _IMPORT = """

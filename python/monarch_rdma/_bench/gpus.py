@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .. import RDMABuffer, RDMAError
+from .. import RDMABuffer
 from . import arrays
 from .ceilings import BULK
 from .owner import until_cleared
@@ -47,5 +47,4 @@ def bulk(run: Run, route: str) -> Iterator[Result]:
         yield run.compare(result, ours, lambda: min(pinned(), plain()))
     _copy(local, host)()
     ours()
-    if arrays.checksum([local.cpu()]) != checksum:
-        raise RDMAError("WRONG BYTES: the two processes differ after a transfer")
+    arrays.require_same(arrays.checksum([local.cpu()]) == checksum)

@@ -93,8 +93,7 @@ class Run:
         """Makes the two sides differ, moves once more, and compares them."""
         arrays.fill(pair.local, next(_seeds))
         move()
-        if arrays.checksum(pair.local) != self.owner.call(_checksum, pair.name):
-            raise RDMAError("WRONG BYTES: the two processes differ after a transfer")
+        arrays.require_same(arrays.checksum(pair.local) == self.owner.call(_checksum, pair.name))
 
     def compare(
         self, result: Result, ours: Callable[[], float], baseline: Callable[[], float], rounds: int = 15

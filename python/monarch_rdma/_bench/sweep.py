@@ -26,26 +26,26 @@ def name_of(size: int) -> str:
 
 
 def measure(buffer: RDMABuffer, seconds: float) -> Iterator[Result]:
-    """Reads and then writes each size for about that long. What it wrote has to come back."""
+    """Reads and then writes each size for about that long, and checks each."""
     route, (local,) = buffer.transport, arrays.filled([buffer.size()], 0)
     sizes = [8, *(size for power in range(6, 64, 2) if (size := 1 << power) <= buffer.size())]
-    for seed, operation in enumerate(("read", "write"), _SEED):
-        arrays.fill([local], seed)
-        expected = arrays.checksum([local])
-        if operation == "read":
-            arrays.fill([local], 0)
-        for size in sizes:
-            part = buffer[:size]
-            start = functools.partial(part.read_into if operation == "read" else part.write_from, local[:size])
+    for operation in ("read", "write"):
+        for number, size in enumerate(sizes, 1):
+            theirs, ours = buffer[:size], local[:size]
+            start = functools.partial(theirs.read_into if operation == "read" else theirs.write_from, ours)
             took = _times(start, seconds)
             result = Result(f"{name_of(size)} {operation}", route, "GB/s", size / median(took) / 1e9)
             result.size, result.note = size, f"({median(took) * 1e6:,.1f} us)"
             yield result
-        if operation == "write":
-            arrays.fill([local], 0)
-            buffer.read_into(local, timeout=600).get()
-        if arrays.checksum([local]) != expected:
-            raise RDMAError(f"WRONG BYTES: the two processes differ after a {operation}")
+
+            # The owner may be on another host, so a write is checked by reading new bytes back.
+            arrays.fill([ours], _SEED if operation == "read" else _SEED + number)
+            expected = arrays.checksum([ours])
+            if operation == "write":
+                start(timeout=600).get()
+            arrays.fill([ours], 0)
+            theirs.read_into(ours, timeout=600).get()
+            arrays.require_same(arrays.checksum([ours]) == expected)
 
 
 def _times(start: Any, seconds: float) -> list[float]:

@@ -5,17 +5,19 @@ from __future__ import annotations
 import os
 import random
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from .. import RDMAAction, RDMAError, StateDictBuffer, TensorBuffer
+from .. import RDMAAction, StateDictBuffer, TensorBuffer
 from . import arrays
 from .owner import Owner, until_cleared
 from .results import Result, Run, timed
 from .transfers import own_bulk_rate, rate
 
 Shape = tuple[int, ...]
+
+_SCRAMBLED = -1  # which `_tensor` never gives
 
 
 def _tensor(shape: Shape, seed: int) -> Any:
@@ -30,9 +32,13 @@ def _expose(shape: Shape, seed: int, transposed: bool = False) -> TensorBuffer:
     return until_cleared(TensorBuffer(tensor.T if transposed else tensor))
 
 
-def _check(got: Any, expected: Any) -> None:
-    if not got.equal(expected):
-        raise RDMAError("WRONG BYTES: the two processes differ after a transfer")
+def _check(destinations: Iterable[Any], move: Callable[[], object], expected: Iterable[Any]) -> None:
+    """Scrambles the destinations, moves once more, and compares them."""
+    pairs = list(zip(destinations, expected, strict=True))
+    for destination, _ in pairs:
+        destination.fill_(_SCRAMBLED)
+    move()
+    arrays.require_same(all(destination.equal(wanted) for destination, wanted in pairs))
 
 
 def _against_bulk(run: Run, route: str, name: str, target: float, size: int, move: Callable[[], object]) -> Result:
@@ -43,9 +49,12 @@ def _against_bulk(run: Run, route: str, name: str, target: float, size: int, mov
 def columns(run: Run, route: str) -> Iterator[Result]:
     shape = (run.scaled(8192), 8192)
     remote, half = run.owner.call(_expose, shape, 1), _tensor((shape[0], 4096), 2)
-    name = "half the columns of 8192 x 8192"
-    yield _against_bulk(run, route, name, 0.7, half.nbytes, lambda: remote[:, :4096].read_into(half).get())
-    _check(half, _tensor(shape, 1)[:, :4096])
+
+    def read() -> None:
+        remote[:, :4096].read_into(half).get()
+
+    yield _against_bulk(run, route, "half the columns of 8192 x 8192", 0.7, half.nbytes, read)
+    _check([half], read, [_tensor(shape, 1)[:, :4096]])
 
 
 def pages(run: Run, route: str) -> Iterator[Result]:
@@ -57,7 +66,9 @@ def pages(run: Run, route: str) -> Iterator[Result]:
         RDMAAction().read_remote(cache, remote, dst_index=ours, src_index=theirs).submit().get()
 
     yield _against_bulk(run, route, "2,000 scattered pages of 32 KiB", 0.7, count * cache[0].nbytes, gather)
-    _check(cache[ours], _tensor(shape, 1)[theirs])
+    expected = cache.new_full(shape, _SCRAMBLED)
+    expected[ours] = _tensor(shape, 1)[theirs]
+    _check([cache], gather, [expected])
 
 
 def strided(run: Run, route: str) -> Iterator[Result]:
@@ -76,7 +87,7 @@ def _strided(run: Run, route: str, name: str, remote: TensorBuffer, same_here: A
         lambda: timed(lambda: contiguous.read_into(packed.copy_(same_here)).get()) * 1e3,
         rounds=7,
     )
-    _check(dense, same_here)
+    _check([dense], lambda: remote.read_into(dense).get(), [same_here])
     return result
 
 
@@ -107,8 +118,7 @@ def _pull(run: Run, route: str, name: str, target: float, weights: StateDictBuff
     shapes = [remote.shape for remote in weights.values()]
     model, size = _model(shapes, 1000), sum(remote.nbytes for remote in weights.values())
     result = _against_bulk(run, route, name, target, size, lambda: weights.read_into(model).get())
-    for got, expected in zip(model.values(), _model(shapes, 0).values(), strict=True):
-        _check(got, expected)
+    _check(model.values(), lambda: weights.read_into(model).get(), _model(shapes, 0).values())
     return result
 
 
@@ -118,6 +128,26 @@ def _gpt2(run: Run) -> list[Shape]:
 
 def state_dict(run: Run, route: str) -> Iterator[Result]:
     yield _pull(run, route, "GPT-2, StateDictBuffer", 0.85, run.owner.call(_expose_model, _gpt2(run)))
+
+
+def small_tensors(run: Run, route: str) -> Iterator[Result]:
+    """What a model costs for each tensor, beyond the reads themselves."""
+    shapes: list[Shape] = [(64,)] * run.scaled(10_000)
+    weights, model, action = run.owner.call(_expose_model, shapes), _model(shapes, len(shapes)), RDMAAction()
+    for key, tensor in model.items():
+        action.read_remote(tensor, weights[key])
+
+    def read() -> None:
+        weights.read_into(model).get()
+
+    def submit() -> None:
+        action.submit().get()
+
+    name = "10,000 small tensors, StateDictBuffer, read again"
+    result = Result(name, route, "us/tensor", 0, "<=", 3, "an action of the same reads, submitted again")
+    yield run.compare(result, lambda: timed(read) * 1e6 / len(shapes), lambda: timed(submit) * 1e6 / len(shapes), 7)
+    for move in (read, submit):
+        _check(model.values(), move, _model(shapes, 0).values())
 
 
 def merged(run: Run, route: str) -> Iterator[Result]:
@@ -130,4 +160,11 @@ def merged(run: Run, route: str) -> Iterator[Result]:
         yield _pull(run, route, "GPT-2, merged from 3 ranks", 0.7, weights)
 
 
-ON_EACH_ROUTE = {"state_dict": state_dict, "merged": merged, "columns": columns, "pages": pages, "strided": strided}
+ON_EACH_ROUTE = {
+    "state_dict": state_dict,
+    "small_tensors": small_tensors,
+    "merged": merged,
+    "columns": columns,
+    "pages": pages,
+    "strided": strided,
+}

@@ -10,6 +10,7 @@ from statistics import median
 from .. import RDMAAction
 from . import arrays
 from .ceilings import BULK
+from .overhead import beside_copy, per_read
 from .results import Pair, Result, Run, timed
 
 BULK_CEILING = {"memory": "process_vm_readv/writev, all cores", "tcp": "plain sockets, all cores"}
@@ -59,8 +60,18 @@ def latency(pair: Pair, count: int) -> float:
 
 def small(run: Run, route: str) -> Iterator[Result]:
     pair, count = run.pair(route, [8]), run.scaled(2000)
-    result = Result("8 B read", route, "us", 0, "<=", 3 if route == "memory" else 2, SMALL_CEILING[route])
-    yield run.compare(result, lambda: latency(pair, count), lambda: run.ceilings.small(route, count) * 1e6)
+
+    def bare() -> float:
+        return run.ceilings.small(route, count) * 1e6
+
+    if route == "memory":
+        name = "8 B read, less a bare process_vm_readv"
+        result = beside_copy(run, name, route, 1.5, lambda: per_read(pair, count) - bare())
+        result.note = f"(which takes {bare():.3g} us)"
+        yield result
+    else:
+        result = Result("8 B read", route, "us", 0, "<=", 2, SMALL_CEILING[route])
+        yield run.compare(result, lambda: latency(pair, count), bare)
     run.check(pair, whole(pair))
 
 
