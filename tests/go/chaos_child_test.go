@@ -48,7 +48,10 @@ func (q *quarantine) err() error {
 // Create exposes a buffer whose memory is poisoned the moment that it is released.
 func (c *Child) Create(e Exposure, b *rdma.Buffer) (err error) {
 	g := e.place(e.Seed)
-	*b, err = c.expose(g.inner(), rdma.OnGPU(g.gpu), rdma.OnRelease(func(uint64) { c.quarantine.add(g) }))
+	*b, err = c.expose(g.inner(), rdma.OnGPU(g.gpu), rdma.OnRelease(func(id uint64) {
+		c.released.Store(id, true)
+		c.quarantine.add(g)
+	}))
 	return err
 }
 

@@ -72,7 +72,7 @@ type modelledHub struct {
 }
 
 func (c *chaos) coordinate(random *rand.Rand) {
-	a, h := c.actors[random.IntN(len(c.actors))].Load(), c.hub.Load()
+	a, h := c.anyHolder(random), c.hub.Load()
 	if h == nil || h.owner.killed.Load() {
 		fresh := &modelledHub{owner: a, olds: map[int64]bool{}, versions: map[int64]byte{0: 0}}
 		if c.ask(a, "NewHub", random.IntN(2) == 0, &fresh.Hub) {

@@ -24,10 +24,20 @@ var (
 	chaosSeed = flag.Uint64("chaos.seed", 1, "the seed of TestChaos's choices")
 )
 
-// actor is one process of the chaos test, both owner and holder.
+const (
+	// holders is how many actors both own and hold. One more only owns, and is short of descriptors and stages.
+	holders            = 5
+	cramped            = holders
+	crampedDescriptors = 48
+	// maxMessage is the most that an error may say, however many operations have failed.
+	maxMessage = 4096
+)
+
+// actor is one process of the chaos test.
 type actor struct {
 	*process
-	killed atomic.Bool // set just before
+	cramped bool
+	killed  atomic.Bool // set just before
 }
 
 // modelled is a buffer and what must be true of it.
@@ -46,7 +56,8 @@ type modelled struct {
 
 type chaos struct {
 	*testing.T
-	actors  [5]atomic.Pointer[actor]
+	actors  [holders + 1]atomic.Pointer[actor]
+	stall   rdma.Buffer // its owner is always frozen, so a first contact with it never ends
 	buffers [16]atomic.Pointer[modelled]
 	hub     atomic.Pointer[modelledHub]
 
@@ -55,23 +66,40 @@ type chaos struct {
 }
 
 // TestChaos has processes on mixed routes create, read, write and drop at random,
-// with short timeouts, while they are killed, frozen and cut off. The seed fixes
-// the choices, though not their timing.
+// with short timeouts, while they are killed, frozen and cut off. Meanwhile they go
+// through the episodes, one after another. The seed fixes the choices, though not their timing.
 func TestChaos(t *testing.T) {
 	c := &chaos{T: t, tally: map[string]int{}}
 	for i := range c.actors {
 		c.replace(i)
 	}
+	frozen := startProcess(t, routes()[0], fallbackVariable())
+	c.stall = frozen.exposeAll(Exposure{Size: 8})[0]
+	frozen.freeze()
+
+	// On a slow machine it goes on until everything has happened.
+	expected := []string{"read", "write", "drop", "add", "pull", "freeze", "cut"}
+	for _, e := range episodes {
+		expected = append(expected, e.name)
+	}
 	var all sync.WaitGroup
 	end := time.Now().Add(*chaosTime)
-	for worker := range uint64(9) {
+	goesOn := func() bool {
+		return !t.Failed() && (time.Now().Before(end) || time.Since(end) < patience && c.missing(expected) != nil)
+	}
+	for worker := range uint64(10) {
 		all.Go(func() {
-			for random := rand.New(rand.NewPCG(*chaosSeed, worker)); time.Now().Before(end) && !t.Failed(); {
+			random := rand.New(rand.NewPCG(*chaosSeed, worker))
+			for round := 0; goesOn(); round++ {
 				switch worker {
 				case 0:
 					c.disturb(random)
 				case 1, 2, 3:
 					c.coordinate(random)
+				case 4:
+					if e := episodes[round%len(episodes)]; e.play(c, random) {
+						c.count(e.name)
+					}
 				default:
 					c.operate(random)
 				}
@@ -80,9 +108,24 @@ func TestChaos(t *testing.T) {
 	}
 	all.Wait()
 	t.Log(c.tally)
-	for _, expected := range []string{"read", "write", "drop", "add", "pull", "freeze", "cut"} {
-		assert.Positive(t, c.tally[expected], expected)
+	assert.Empty(t, c.missing(expected), "these never happened")
+}
+
+func (c *chaos) missing(expected []string) (missing []string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, what := range expected {
+		if c.tally[what] == 0 {
+			missing = append(missing, what)
+		}
 	}
+	return missing
+}
+
+func (c *chaos) anyHolder(random *rand.Rand) *actor { return c.actors[random.IntN(holders)].Load() }
+
+func (c *chaos) anyOwner(random *rand.Rand) *actor {
+	return c.actors[random.IntN(len(c.actors))].Load()
 }
 
 func (c *chaos) count(what string) {
@@ -96,9 +139,47 @@ func (c *chaos) replace(i int) {
 		old.killed.Store(true)
 		old.kill()
 	}
-	// Two of the five are on the first route, so that they can meet there.
-	fallback := fmt.Sprint("MONARCH_RDMA_ALLOW_TCP_FALLBACK=", len(routes()) > 1 || routes()[0] != "ibverbs")
-	c.actors[i].Store(&actor{process: startProcess(c, routes()[i%len(routes())], fallback)})
+	// Two of the holders and the cramped owner are on the first route, so that they can meet there.
+	p := startProcess(c, routes()[i%holders%len(routes())], fallbackVariable())
+	// An owner cannot close a connection over ibverbs to make room.
+	if i == cramped && routes()[0] != "ibverbs" {
+		p.call("LimitDescriptors", uint64(crampedDescriptors), nil)
+	}
+	c.actors[i].Store(&actor{process: p, cramped: i == cramped})
+}
+
+// fallbackVariable lets processes on different routes meet over TCP.
+func fallbackVariable() string {
+	return fmt.Sprint("MONARCH_RDMA_ALLOW_TCP_FALLBACK=", len(routes()) > 1 || routes()[0] != "ibverbs")
+}
+
+// create returns a new buffer, or nil if its owner was killed first.
+func (c *chaos) create(owner *actor, size int, random *rand.Rand) *modelled {
+	e := Exposure{Size: size, Seed: uint64(random.Uint32())}
+	if !owner.cramped { // these take descriptors of their own
+		e.Shared, e.GPU = random.IntN(3) == 0, useGPU && random.IntN(2) == 0
+	}
+	b := &modelled{owner: owner, want: pattern(e.Size, e.Seed)}
+	if !c.ask(owner, "Create", e, &b.Buffer) {
+		return nil
+	}
+	return b
+}
+
+// drop reports whether the drop succeeded. If it did, the owner has to have released the memory, or be dead.
+func (c *chaos) drop(a *actor, b *modelled, timeout time.Duration) bool {
+	b.dropping.Store(true)
+	_, ok := c.step(a, b, Step{Kind: "drop", Buffer: b.Buffer, Timeout: timeout})
+	if ok {
+		c.requireReleased(b)
+	}
+	return ok
+}
+
+func (c *chaos) requireReleased(b *modelled) {
+	if released := false; c.ask(b.owner, "Released", b.ID(), &released) && !released {
+		c.Errorf("a drop succeeded, but its owner lives and has not released %v", b.Buffer)
+	}
 }
 
 func (c *chaos) disturb(random *rand.Rand) {
@@ -129,13 +210,12 @@ func (c *chaos) ask(a *actor, method string, argument, reply any) bool {
 }
 
 func (c *chaos) operate(random *rand.Rand) {
-	slot, a := &c.buffers[random.IntN(len(c.buffers))], c.actors[random.IntN(len(c.actors))].Load()
+	slot, a := &c.buffers[random.IntN(len(c.buffers))], c.anyHolder(random)
 	b := slot.Load()
 	if b == nil {
-		e := Exposure{Size: 1 + random.IntN(1<<(4+random.IntN(19))), Seed: uint64(random.Uint32()), Shared: random.IntN(3) == 0}
-		e.GPU = useGPU && random.IntN(2) == 0
-		if b = (&modelled{owner: a, want: pattern(e.Size, e.Seed)}); c.ask(a, "Create", e, &b.Buffer) && !slot.CompareAndSwap(nil, b) {
-			c.step(a, b, Step{Kind: "drop", Buffer: b.Buffer, Timeout: patience})
+		b = c.create(c.anyOwner(random), 1+random.IntN(1<<(4+random.IntN(19))), random)
+		if b != nil && !slot.CompareAndSwap(nil, b) {
+			c.drop(a, b, patience)
 		}
 		return
 	}
@@ -146,9 +226,7 @@ func (c *chaos) operate(random *rand.Rand) {
 	}
 	switch roll := random.IntN(40); {
 	case roll == 0 || (b.dropped.Load() || b.owner.killed.Load()) && roll < 12:
-		b.dropping.Store(true)
-		s.Kind = "drop"
-		if _, ok := c.step(a, b, s); ok && b.dropped.Swap(true) {
+		if c.drop(a, b, s.Timeout) && b.dropped.Swap(true) {
 			slot.CompareAndSwap(b, nil)
 		}
 	case roll < 24:
@@ -172,6 +250,8 @@ func (c *chaos) step(a *actor, b *modelled, s Step) (o Outcome, ok bool) {
 	switch {
 	case slices.ContainsFunc(o.Kinds, func(kind string) bool { return !excused[kind] }):
 		c.Errorf("a %s failed for no reason: %s", s.Kind, o.Message)
+	case len(o.Message) > maxMessage:
+		c.Errorf("a message of %d bytes: %.200s", len(o.Message), o.Message)
 	case o.Kinds != nil:
 		c.count(s.Kind + " " + o.Kinds[0])
 	case wasDropped && s.Kind != "drop" && !b.owner.killed.Load():
