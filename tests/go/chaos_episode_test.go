@@ -197,7 +197,8 @@ func (c *Child) DropBesideWaits(w Waits, complaint *string) error {
 	for range w.Count {
 		waits = append(waits, must(c.manager.StartWait(w.Signal, 1, patience)))
 	}
-	// A wait that is satisfied already shows that most of the others have reached the owner.
+	// Nothing says when a wait has reached its owner, but one that is answered at once follows most of them.
+	time.Sleep(20 * time.Millisecond)
 	_, err := c.manager.Wait(ctx, w.Signal, 0)
 	err = errors.Join(err, c.manager.Drop(ctx, w.Buffer), c.manager.Drop(ctx, w.Signal))
 	for _, wait := range waits {
