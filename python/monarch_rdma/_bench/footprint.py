@@ -67,8 +67,8 @@ def idle(run: Run, route: str) -> Iterator[Result]:
     pairs = [run.pair(route, [size]) for size in (8, 1 << 24)]
     for pair in pairs:
         whole(pair)()
-    time.sleep(0.2)
     seconds = 0.1 if run.quick else 3
+    time.sleep(seconds)  # until the streams that are no longer needed have been closed
     theirs, ours = run.owner.call(usage.cpu_time), usage.cpu_time()
     time.sleep(seconds)
     used = max(usage.cpu_time() - ours, run.owner.call(usage.cpu_time) - theirs)
