@@ -17,7 +17,8 @@ def on(device, size, seed=1):
 
 
 def contents(tensor):
-    return tensor.cpu().contiguous().view(-1).view(torch.uint8).clone().numpy().tobytes()
+    dense = tensor.cpu().contiguous()
+    return ctypes.string_at(dense.data_ptr(), dense.nbytes)  # the test kit has no numpy
 
 
 def moved(device, base, view):

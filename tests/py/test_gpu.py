@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import monarch_rdma
-from engines import ANYWHERE, CONTAINED
+from engines import ANYWHERE, CONTAINED, needs
 from gpus import LAST, contents, fill_slowly, moved, on, stall
 from layouts import random_view
 from monarch_rdma import (
@@ -304,6 +304,7 @@ print(ray.get(sink.check.remote(source.make.remote())))
 """
 
 
+@needs("ray")
 def test_ray_keeps_a_tensor_on_the_gpu(two_hosts):
     assert "('cuda', True)" in run(*two_hosts[0].wrapper, *CONTAINED, "-c", RAY, env=ANYWHERE).stdout
 

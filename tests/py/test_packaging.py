@@ -1,6 +1,5 @@
 """Each way to install, outside the checkout. RDMA_TEST_PYTHONS names the interpreters, between colons."""
 
-import os
 import shutil
 import sys
 import zipfile
@@ -8,33 +7,15 @@ import zipfile
 import pytest
 
 import monarch_rdma
-from support import ROOT, environment, run
+from distribution import BARE, PYTHONS, TOOLS, build
+from support import ROOT, run
 
 pytestmark = [pytest.mark.host_only, pytest.mark.timeout(900)]
 
-PYTHONS = os.environ.get("RDMA_TEST_PYTHONS", sys.executable).split(":")
-BARE = {name: value for name, value in environment().items() if name != "PYTHONPATH"}
-TOOLS = BARE | {"PATH": os.pathsep.join([os.path.dirname(sys.executable), BARE["PATH"]])}
 
-
-@pytest.fixture(scope="module")
-def clone(tmp_path_factory):
-    """A repository of the working tree, with a space in its path."""
-    clone = tmp_path_factory.mktemp("source") / "a clone"
-    shutil.copytree(ROOT, clone, ignore=shutil.ignore_patterns(".*", "_build", "*.so", "__pycache__"))
-    shutil.copy(ROOT / ".gitignore", clone)
-    for command in ("init", "add .", "-c user.name=test -c user.email=test@localhost commit -m all"):
-        run("git", *command.split(), cwd=clone)
-    return clone
-
-
-@pytest.fixture(scope="module")
-def built(clone, tmp_path_factory):
-    pytest.importorskip("ziglang", reason="the extra named dist is not installed")
-    out = tmp_path_factory.mktemp("dist")
-    run(clone / "scripts/dist", out, env=TOOLS)
-    (wheel,), (sdist,) = out.glob("*.whl"), out.glob("*.tar.gz")
-    return {"wheel": wheel, "sdist": sdist, "git": f"git+{clone.as_uri()}"}
+@pytest.fixture
+def built(tmp_path_factory):
+    return build(tmp_path_factory.getbasetemp())
 
 
 def test_wheel_is_small_typed_manylinux_and_abi3(built):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib.util
 import math
 import mmap
@@ -14,6 +15,7 @@ from .. import RDMAError, shared_bytes, shared_empty
 from .._memory import locate
 
 TORCH = importlib.util.find_spec("torch") is not None
+_NUMPY = importlib.util.find_spec("numpy") is not None  # torch works without it
 
 _PERIOD = 1_000_003  # a prime, so that bytes which land at a wrong offset differ
 
@@ -27,7 +29,13 @@ def empty(size: int, shared: bool = False) -> Any:
 
 
 def view(array: Any) -> memoryview:
-    return array if isinstance(array, memoryview) else memoryview(array.numpy())
+    if isinstance(array, memoryview):
+        return array
+    if _NUMPY:
+        return memoryview(array.numpy())
+    memory: Any = (ctypes.c_ubyte * array.nbytes).from_address(array.data_ptr())
+    memory.tensor = array
+    return memoryview(memory).cast("B")
 
 
 def address(array: Any) -> int:
