@@ -138,7 +138,7 @@ func (g *Gate) after(u Update) wire.Stamp {
 	case u.Remote:
 		s.Writes++
 	case u.Numbered:
-		s = wire.Stamp{Version: u.Version, Mark: wire.Mark{Step: u.Version}}
+		s = wire.Stamp{Version: u.Version, Mark: wire.Mark{Step: u.Version}, Numbered: true}
 	default:
 		s.Mark = wire.Mark{Step: s.Step + 1}
 	}

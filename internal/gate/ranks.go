@@ -7,13 +7,19 @@ import (
 	"monarch_rdma/internal/wire"
 )
 
+// needsMarks reports whether a rank's version may equal that of a rank at another step: an
+// update has failed, has had the owner's own number, or has come after one from afar.
+//
+// Until then ranks are matched by version, so that some may be written while others step.
+func needsMarks(s wire.Stamp) bool {
+	return s.Missed > 0 || s.Numbered || s.Version != s.Step+s.Writes
+}
+
 // Target returns the least stamp at which ranks in these states can all be read together,
 // and whether each is inside its gate at that stamp now.
-//
-// Until an update has failed somewhere, ranks are matched by version. After that their
-// versions may differ for good, and they are matched by mark; unless some rank has no marks.
+// Owners of the first release have no marks, and leave only versions to match by.
 func Target(states []wire.GateState, haveMarks bool) (target wire.Stamp, agreed bool) {
-	byMark := haveMarks && slices.ContainsFunc(states, func(s wire.GateState) bool { return s.Next.Missed > 0 })
+	byMark := haveMarks && slices.ContainsFunc(states, func(s wire.GateState) bool { return needsMarks(s.Next) })
 	key := func(s wire.Stamp) wire.Stamp {
 		if byMark {
 			return wire.Stamp{Mark: s.Mark}
@@ -39,15 +45,27 @@ func Version(states []wire.GateState) (version int64) {
 // Slowest returns the rank that is furthest behind, and the [Version] that it has
 // caught up with. Updates that a rank has missed do not keep it behind for good.
 func Slowest(states []wire.GateState) (rank int, version int64) {
-	missedByAll := int64(math.MaxInt64)
+	highest, missedByAll, byMark := Version(states), int64(math.MaxInt64), false
+	var newest wire.Mark
 	for _, s := range states {
-		missedByAll = min(missedByAll, s.Committed.Missed)
+		missedByAll, byMark = min(missedByAll, s.Committed.Missed), byMark || needsMarks(s.Committed)
+		if s.Committed.Compare(newest) > 0 {
+			newest = s.Committed.Mark
+		}
 	}
 	version = math.MaxInt64
 	for i, s := range states {
-		if reached := s.Committed.Version + s.Committed.Missed - missedByAll; reached < version {
+		reached := s.Committed.Version
+		switch {
+		case !byMark:
+		case s.Committed.Mark == newest:
+			reached = highest
+		default:
+			reached = max(reached, min(reached+s.Committed.Missed-missedByAll, highest-1))
+		}
+		if reached < version || reached == version && s.Committed.Compare(states[rank].Committed.Mark) < 0 {
 			rank, version = i, reached
 		}
 	}
-	return rank, min(version, Version(states))
+	return rank, version
 }

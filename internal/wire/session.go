@@ -12,7 +12,7 @@ const (
 	DigestMethod                    // a Digest, answered by a hash for each entry
 )
 
-// Mark orders the updates of a rank. Ranks that have had a failure are matched by it.
+// Mark orders the updates of a rank. Ranks are matched by it once their versions cannot be trusted to.
 type Mark struct {
 	Step   int64 // the owner's own number for its last update, or else how many it has run
 	Writes int64 // updates from afar since then
@@ -27,7 +27,8 @@ func (m Mark) Compare(other Mark) int {
 type Stamp struct {
 	Version int64
 	Mark
-	Missed int64 // updates that failed, and so left Version behind that of other ranks
+	Missed   int64 // updates that failed, and so left Version behind that of other ranks
+	Numbered bool  // the owner has given an update its own number
 }
 
 // Reaches reports whether the stamp is at least that version and mark.
@@ -36,10 +37,10 @@ func (s Stamp) Reaches(least Stamp) bool {
 }
 
 func (s *Stamp) append(b []byte) []byte {
-	return appendValues(b, s.Version, s.Step, s.Writes, s.Missed)
+	return append(appendValues(b, s.Version, s.Step, s.Writes, s.Missed), flag(s.Numbered))
 }
 
-func (r *reader) stamp() Stamp { return Stamp{r.i64(), Mark{r.i64(), r.i64()}, r.i64()} }
+func (r *reader) stamp() Stamp { return Stamp{r.i64(), Mark{r.i64(), r.i64()}, r.i64(), r.u8() != 0} }
 
 func (r *reader) i64() int64 { return int64(r.u64()) }
 
@@ -50,8 +51,8 @@ func appendValues(b []byte, values ...int64) []byte {
 	return b
 }
 
-// Enter asks for a place at a gate. Asking again under the same number keeps a
-// place whose Least is the same, and otherwise replaces it.
+// Enter asks for a place at a gate. Asking again under the same number keeps a place
+// whose Least is the same, or that is inside at the new Least, and otherwise replaces it.
 type Enter struct {
 	Gate  Range
 	Place int64 // chosen by the holder, and unique on its stream
