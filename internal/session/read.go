@@ -2,6 +2,7 @@ package session
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -84,10 +85,11 @@ func Read(ctx context.Context, gates []Gate, deadline time.Time, read func(*Visi
 			return 0, v.explain(err)
 		}
 		version, failure := gate.Version(v.States), read(v)
-		if failure != nil && fault.KindOf(failure) != fault.Dropped {
+		if failure != nil && (ctx.Err() != nil || fault.KindOf(failure) == fault.Unreachable) {
 			return 0, failure
 		}
-		// A reader that was put out may have read parts of two steps, or a tensor that has since moved.
+		// A reader that was put out may have read parts of two steps. Or it may have failed
+		// only because it met an update's work: a tensor that had moved, or half a new table.
 		if err := v.ask(ctx, func(ctx context.Context, i int) (wire.GateState, error) { return v.all[i].exit(ctx, 0) }); err != nil {
 			return 0, err
 		}
@@ -105,7 +107,12 @@ const (
 	maxRounds = 10
 	// longWait is how long it waits at one gate while it is inside none.
 	longWait = time.Second
+	// firstLag is how late an owner's reply may be before the reader lets go of the other
+	// ranks. It doubles each time, for owners that are only slow.
+	firstLag = 500 * time.Millisecond
 )
+
+var errSilent = errors.New("an owner has not replied")
 
 // enterTogether returns once the reader is inside every gate, and the ranks agree.
 //
@@ -114,20 +121,20 @@ const (
 // briefly, and otherwise leaves them all and waits for the rank that is behind.
 func (v *Visits) enterTogether(ctx context.Context) error {
 	var target wire.Stamp
-	for rounds := 1; ; {
-		agreed, err := v.gather(ctx, &target, rounds)
+	for rounds, lag := 1, firstLag; ; {
+		agreed, err := v.gather(ctx, &target, rounds, lag)
+		if errors.Is(err, errSilent) {
+			if err := v.leaveAllBut(ctx, -1); err != nil { // which returns once that owner replies
+				return err
+			}
+			lag *= 2
+			continue
+		}
 		if agreed || err != nil {
 			return err
 		}
 		behind := slices.IndexFunc(v.States, func(s wire.GateState) bool { return !s.Inside })
-		err = v.each(ctx, func(ctx context.Context, i int) (err error) {
-			if i != behind {
-				_, err = v.all[i].exit(ctx, 0)
-				v.States[i].Inside = false
-			}
-			return err
-		})
-		if err != nil {
+		if err := v.leaveAllBut(ctx, behind); err != nil {
 			return err
 		}
 		request := v.request(longWait)
@@ -145,15 +152,39 @@ func (v *Visits) enterTogether(ctx context.Context) error {
 	}
 }
 
+func (v *Visits) leaveAllBut(ctx context.Context, kept int) error {
+	return v.each(ctx, func(ctx context.Context, i int) (err error) {
+		if i != kept {
+			_, err = v.all[i].exit(ctx, 0)
+			v.States[i].Inside = false
+		}
+		return err
+	})
+}
+
+// askWithin is ask, which fails with errSilent after the limit if there are other ranks to hold up.
+func (v *Visits) askWithin(ctx context.Context, limit time.Duration, f func(ctx context.Context, i int) (wire.GateState, error)) error {
+	if len(v.gates) == 1 {
+		return v.ask(ctx, f)
+	}
+	bounded, stop := context.WithTimeoutCause(ctx, limit, errSilent)
+	defer stop()
+	err := v.ask(bounded, f)
+	if err != nil && ctx.Err() == nil && bounded.Err() != nil {
+		return errSilent
+	}
+	return err
+}
+
 // gather queues at every gate for the target, which it moves to the newest step that any
 // rank has or is about to have. It gives up after some rounds of being inside only some.
-func (v *Visits) gather(ctx context.Context, target *wire.Stamp, rounds int) (agreed bool, err error) {
+func (v *Visits) gather(ctx context.Context, target *wire.Stamp, rounds int, lag time.Duration) (agreed bool, err error) {
 	haveMarks := !slices.ContainsFunc(v.gates, func(g Gate) bool { return !g.Versions.HasModelService() })
 	for wait, keep := time.Duration(0), false; ; {
 		if len(v.gates) == 1 {
 			wait = time.Minute
 		}
-		err := v.ask(ctx, func(ctx context.Context, i int) (wire.GateState, error) {
+		err := v.askWithin(ctx, wait+lag, func(ctx context.Context, i int) (wire.GateState, error) {
 			if keep && v.States[i].Inside {
 				return v.States[i], nil
 			}

@@ -116,7 +116,8 @@ func (h *holder) apply(method wire.Method, body []byte) (reply replier, slow boo
 		}
 	case wire.DigestMethod:
 		if request, err := wire.ParseDigest(body); err == nil {
-			return h.digest(h.places[request.Place], request.Entries), true
+			p := h.places[request.Place]
+			return h.digest(p, request.Entries), p != nil // so that only a holder of a key can leave work waiting
 		}
 	case wire.LookMethod:
 		if len(body) == wire.RangeSize {
@@ -150,7 +151,7 @@ func (h *holder) enter(request wire.Enter) (reply replier, slow bool) {
 		return refuse(wire.TooMany), false
 	case p != nil && (p.rank != rank || p.writing || p.request.Write != request.Write):
 		return refuse(wire.BadRequest), false
-	case p == nil || p.request.Least != request.Least || p.evicted():
+	case p == nil || !p.serves(request.Least):
 		if p != nil {
 			h.remove(p).Leave()
 		}
@@ -181,7 +182,15 @@ func (p *place) settled() bool {
 	}
 }
 
-func (p *place) evicted() bool { return p.settled() && !p.State().Inside }
+// serves reports whether the place will do for a new request. One that is inside at a good
+// stamp has to stay: to leave would let the next update in, and a distant reader would never catch up.
+func (p *place) serves(least wire.Stamp) bool {
+	settled, state := p.settled(), p.State()
+	if state.Inside {
+		return state.Committed.Reaches(least)
+	}
+	return !settled && p.request.Least == least
+}
 
 // add takes a new place, which lasts until its holder's deadline at most.
 func (h *holder) add(rank *Rank, request wire.Enter) *place {

@@ -135,14 +135,15 @@ func (p *ModelPlan) Run(ctx context.Context) (int64, error) {
 		timeout = max(time.Until(deadline), 1)
 	}
 	t, err := p.Start(timeout)
-	if err == nil {
-		err = t.Wait(ctx)
-	}
 	if err != nil {
 		return 0, err
 	}
-	for _, warning := range t.Warnings() {
+	err = t.Wait(ctx)
+	for _, warning := range t.Warnings() { // even after a failure, since they will not come again
 		p.session.manager.log(slog.LevelWarn, "%s", warning)
+	}
+	if err != nil {
+		return 0, err
 	}
 	return t.Value(), nil
 }
