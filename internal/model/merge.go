@@ -48,6 +48,7 @@ func Merge(tables []*wire.Table) (*Merged, error) {
 				continue
 			}
 			t.Shards, t.Placed = append(t.Shards, entry.Shards...), t.Placed && entry.Placed
+			t.Aliased = t.Aliased || entry.Aliased
 			for range entry.Shards {
 				t.Sources = append(t.Sources, Source{rank, i})
 			}

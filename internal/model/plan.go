@@ -36,6 +36,8 @@ type Plan struct {
 type Move struct {
 	Local  int // its place in the request
 	Copies []shard.Copy
+	// Aliased is set for a write that may overlap another such write in the owner.
+	Aliased bool
 }
 
 // spreadSize is the least that is worth reading from a replica other than the first.
@@ -76,7 +78,7 @@ func (m *Merged) Plan(r *Request, differing map[string]bool) (*Plan, error) {
 		if err != nil {
 			problems.Add(local.Key, "%v", err)
 		}
-		plan.Moves = append(plan.Moves, Move{at, copies})
+		plan.Moves = append(plan.Moves, Move{at, copies, r.Kind == wire.Write && t.Aliased})
 	}
 	return plan, problems.Err(CannotTransfer)
 }
@@ -127,7 +129,7 @@ func (m *Merged) destination(kind wire.Kind, local *Local) string {
 		for _, s := range m.byKey[local.Key].Shards {
 			name = appendPlace(name, &s)
 		}
-		return string(name)
+		return string(appendNumbers(appendNumbers(name, local.Origin), local.Layout.Shape)) + local.DType
 	}
 	if shard.Elements(local.Layout.Shape) == 0 { // which has no address of its own
 		return "empty " + local.Key

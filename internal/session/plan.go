@@ -35,7 +35,7 @@ type batches struct {
 	*model.Plan
 	merged    *model.Merged
 	differing int // how many keys were known to differ between ranks
-	// waves run one after another. There are several only if local tensors overlap.
+	// waves run one after another. There are several only if destinations overlap.
 	waves []Batch
 }
 
@@ -88,7 +88,12 @@ func (p *Plan) build(holder Holder, view *View) (*batches, error) {
 	}
 	b := &batches{Plan: plan, merged: view.Merged, differing: len(differing), waves: []Batch{holder.NewBatch()}}
 	var problems model.Problems
+	anyAliased := false
 	for _, move := range plan.Moves {
+		if move.Aliased && anyAliased { // a batch can see races only in local memory
+			b.waves = append(b.waves, holder.NewBatch())
+		}
+		anyAliased = anyAliased || move.Aliased
 		add := func(to Batch) error { return to.Add(p.request.Kind, move.Copies, p.memory[move.Local]) }
 		if add(b.waves[len(b.waves)-1]) == nil {
 			continue

@@ -3,6 +3,7 @@
 package session
 
 import (
+	"reflect"
 	"slices"
 	"sync"
 
@@ -47,18 +48,20 @@ func (r *Rank) Documents() (wire.Table, wire.Outline) {
 
 // SetTable replaces the rank's tensors, whose buffers have to be this process's. The rank
 // drops each buffer once no entry has it, or the rank is dropped itself. The caller is inside
-// the gate as its writer, unless the rank's handle does not exist yet.
+// the gate as its writer, unless the rank's handle does not exist yet. The rank keeps
+// entries. If they are the same as before, so is the generation.
 func (r *Rank) SetTable(entries []wire.Entry) error {
 	buffers, err := r.buffersOf(entries)
 	if err != nil {
 		return err
 	}
+	markAliases(entries, buffers)
 	r.mu.Lock()
 	old := r.buffers
 	if r.dropped {
 		old, err = buffers, wire.Unknown.Err()
 		buffers = nil
-	} else {
+	} else if r.table.Generation == 0 || !reflect.DeepEqual(entries, r.table.Entries) {
 		r.table, r.encoded, r.buffers, r.hashes = wire.Table{Generation: r.table.Generation + 1, Entries: entries}, "", buffers, nil
 	}
 	r.mu.Unlock()

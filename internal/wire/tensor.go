@@ -28,6 +28,8 @@ type Tensor struct {
 	// owner is only presumed to hold all of it.
 	Placed bool
 	View   bool // it shares another handle's life, and cannot be dropped
+	// Aliased is set in a model's table if another entry may share some of its memory.
+	Aliased bool
 }
 
 // Shard is a box of a tensor's elements, and where that lies in a buffer, in bytes.
@@ -96,7 +98,7 @@ func ParseTensor(b []byte) (t Tensor, err error) {
 
 func (e *encoder) tensor(t *Tensor) {
 	e.text(t.DType)
-	e.flags(t.Numpy, t.Placed, t.View)
+	e.flags(t.Numpy, t.Placed, t.View, t.Aliased)
 	e.numbers(t.ItemSize, int64(len(t.Shape)))
 	e.numbers(t.Shape...)
 	e.numbers(int64(len(t.Shards)))
@@ -112,7 +114,7 @@ func (e *encoder) tensor(t *Tensor) {
 
 func (d *decoder) tensor() (t Tensor) {
 	t.DType = d.text(MaxDType)
-	d.flags(&t.Numpy, &t.Placed, &t.View)
+	d.flags(&t.Numpy, &t.Placed, &t.View, &t.Aliased)
 	t.ItemSize = d.number()
 	t.Shape = d.numbers(d.count(stride.MaxDims))
 	for left := d.count(math.MaxInt32); left > 0 && d.err == nil; left-- {
