@@ -24,20 +24,6 @@ import (
 // WordSize is the size and alignment of what an atomic acts on.
 const WordSize = 8
 
-// Apply does an atomic on an aligned word that is known to be there, and
-// returns the old value.
-func Apply(word []byte, op *wire.Atomic) int64 {
-	at := (*atomic.Int64)(unsafe.Pointer(&word[:WordSize][0]))
-	if !op.Swaps {
-		return at.Add(op.Operand) - op.Operand
-	}
-	for {
-		if old := at.Load(); old != op.Compare || at.CompareAndSwap(old, op.Operand) {
-			return old
-		}
-	}
-}
-
 // Store puts an old value into a user's memory, which may be on a GPU.
 func Store(dst []byte, gpu *cuda.Device, old int64) error {
 	if gpu != nil {
@@ -142,7 +128,7 @@ func (s *Server) withCopy(gpu *cuda.Device, word []byte, f func(word []byte)) wi
 
 // Apply does one atomic, and wakes whoever was waiting for its result.
 func (s *Server) Apply(op *wire.Atomic) (old int64, status wire.Status) {
-	status = s.withWord(&op.Word, true, func(word []byte) { old = Apply(word, op) })
+	status = s.withWord(&op.Word, true, func(word []byte) { old = transport.ApplyAtomic(word, op) })
 	if status == wire.OK && !op.Swaps {
 		s.announce(op.Word.ID, old+op.Operand)
 	}
@@ -196,7 +182,7 @@ func (s *Server) forget(id wire.BufferID, w *waiter) bool {
 func (s *Server) Watch(counter *wire.Range, atLeast int64, wake func(int64, wire.Status)) (cancel func() bool) {
 	w, value, id := &waiter{atLeast: atLeast, wake: wake, index: -1}, int64(0), counter.ID
 	s.mu.Lock()
-	status := s.withWord(counter, false, func(word []byte) { value = Apply(word, new(wire.Atomic)) })
+	status := s.withWord(counter, false, func(word []byte) { value = transport.ApplyAtomic(word, new(wire.Atomic)) })
 	waits := status == wire.OK && value < atLeast
 	if waits {
 		if s.waiters[id] == nil {

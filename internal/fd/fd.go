@@ -95,8 +95,8 @@ func Exhausted(err error) bool { return errors.Is(err, unix.EMFILE) || errors.Is
 // Close closes a descriptor that came from Open.
 func Close(fd int) { CloseWith(func() { _ = unix.Close(fd) }, fd) }
 
-// Adopt is Open for a library that opens several descriptors.
-func Adopt(open func() []int) {
+// OpenAll is Open for a library that opens several descriptors.
+func OpenAll(open func() []int) {
 	WithoutFork(func() {
 		for _, fd := range open() {
 			C.remember(C.int(fd))

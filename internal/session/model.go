@@ -29,9 +29,8 @@ type Holder interface {
 type Batch interface {
 	// Add takes the copies of one tensor, or refuses them all.
 	Add(kind wire.Kind, copies []shard.Copy, local Memory) error
-	Run(context.Context) error
-	// Routes returns those that the last run used.
-	Routes() wire.Routes
+	// Run runs the copies as a step of the transfer that ctx belongs to.
+	Run(ctx context.Context) error
 	Release()
 }
 

@@ -44,7 +44,6 @@ type Result struct {
 	Version  int64
 	View     *View // the documents of that version
 	Warnings []string
-	Routes   wire.Routes
 }
 
 // Plan checks a request against the latest documents. See [Plan.fixed].
@@ -114,10 +113,9 @@ func (p *Plan) build(holder Holder, view *View) (*batches, error) {
 	return b, nil
 }
 
-func (b *batches) run(ctx context.Context, result *Result) error {
+func (b *batches) run(ctx context.Context) error {
 	for _, wave := range b.waves {
-		err := wave.Run(ctx)
-		if result.Routes |= wave.Routes(); err != nil {
+		if err := wave.Run(ctx); err != nil {
 			return err
 		}
 	}
@@ -157,7 +155,7 @@ func (p *Plan) read(ctx context.Context, v *Visits, result *Result) (err error) 
 	if b, err = p.current(result.View); err != nil {
 		return err
 	}
-	return b.run(ctx, result)
+	return b.run(ctx)
 }
 
 // current returns the batches for a view. The caller has the turn.
@@ -193,7 +191,7 @@ func (p *Plan) write(ctx context.Context, deadline time.Time, result *Result) (i
 		}
 		return err
 	}
-	return writeOnce(ctx, p.model.gates(holder), deadline, true, prepare, func(ctx context.Context) error { return b.run(ctx, result) })
+	return writeOnce(ctx, p.model.gates(holder), deadline, true, prepare, func(ctx context.Context) error { return b.run(ctx) })
 }
 
 // compare makes the comparisons that have not been made in this generation, and returns warnings.

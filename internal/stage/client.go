@@ -91,8 +91,8 @@ func (c *Client) Close() {
 	c.idle = nil
 }
 
-// Run moves a tensor, several blocks at a time.
-func (c *Client) Run(ctx context.Context, job *Job) error {
+// Run moves a tensor, several blocks at a time, and adds the size of each to progress.
+func (c *Client) Run(ctx context.Context, job *Job, progress *atomic.Int64) error {
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
 	count, block := job.Plan.Blocks(wire.StageSize, wire.MaxTable)
@@ -101,9 +101,11 @@ func (c *Client) Run(ctx context.Context, job *Job) error {
 	for range min(int64(cap(c.blocks)), count) {
 		working.Go(func() {
 			for i := next.Add(1) - 1; i < count && ctx.Err() == nil; i = next.Add(1) - 1 {
-				if err := c.moveBlock(ctx, job, block(i)); err != nil {
+				b := block(i)
+				if err := c.moveBlock(ctx, job, b); err != nil {
 					stop(err)
 				} else {
+					progress.Add(b.Runs() * b.Run)
 					moved.Add(1)
 				}
 			}

@@ -2,6 +2,7 @@ package stage
 
 import (
 	"context"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -29,7 +30,7 @@ func TestALostStageIsNotADroppedBuffer(t *testing.T) {
 		},
 		"strided": func(ctx context.Context, c *Client) error {
 			view := stride.View{Strides: []int64{2}}
-			return c.Run(ctx, &Job{Kind: wire.Write, Op: op, Plan: stride.Plan{Shape: []int64{128}, Run: 1, Local: view, Remote: view}})
+			return c.Run(ctx, &Job{Kind: wire.Write, Op: op, Plan: stride.Plan{Shape: []int64{128}, Run: 1, Local: view, Remote: view}}, new(atomic.Int64))
 		},
 	} {
 		ctx, cancel := context.WithCancelCause(t.Context())

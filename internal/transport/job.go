@@ -62,6 +62,8 @@ type Job struct {
 	Retries  int         // how often these operations have met ErrAgain
 	Observer Observer
 	Carrier  any // for the transport's own use
+	// Progress, if not nil, goes up by the size of each piece that arrives.
+	Progress *atomic.Int64
 
 	ended atomic.Bool
 
@@ -69,13 +71,27 @@ type Job struct {
 	next     int    // the first operation that is not wholly cut
 	skip     uint64 // how much of it is
 	taken    uint64 // bytes cut in all
+	arrived  uint64 // bytes settled without an error
 	open     int    // cuts not yet settled
 	cause    error
 	failures map[*Op]Failure
 	onEnd    func()
 
+	// These are nil unless WatchOps has been called.
+	missing   []uint64 // for each operation, its bytes that have not arrived
+	onArrival func(*Op)
+
 	// The job's place in a Queue, guarded by that queue's lock.
 	before, after *Job
+}
+
+// WatchOps has f called for each operation as soon as all of it has arrived, with no lock
+// held and before the job ends. It has to be called before the job is started.
+func (j *Job) WatchOps(f func(*Op)) {
+	j.missing, j.onArrival = make([]uint64, len(j.Ops)), f
+	for i := range j.Ops {
+		j.missing[i] = j.Ops[i].Remote.Size
+	}
 }
 
 // Cut appends the next pieces, up to a size and a count, and reports whether
@@ -107,18 +123,43 @@ func (j *Job) Uncut() uint64 {
 // Settle records the outcome of one Cut, whose memory is no longer in use.
 // What is left of an operation that failed is not cut.
 func (j *Job) Settle(pieces []Piece) {
+	var arrived uint64
+	var complete []*Op
 	j.mu.Lock()
 	for i := range pieces {
-		if p := &pieces[i]; p.Err != nil {
+		p := &pieces[i]
+		if p.Err != nil {
 			j.fail(p.Op, p.Skip, p.Err)
 			if j.next < len(j.Ops) && p.Op == &j.Ops[j.next] {
 				j.next, j.skip = j.next+1, 0
 			}
+			continue
 		}
+		arrived += p.Size
+		if j.missing != nil {
+			j.missing[p.At] -= p.Size
+			if j.missing[p.At] == 0 {
+				complete = append(complete, p.Op)
+			}
+		}
+	}
+	j.arrived += arrived
+	if j.Progress != nil {
+		j.Progress.Add(int64(arrived))
+	}
+	if complete != nil {
+		j.mu.Unlock()
+		for _, op := range complete {
+			j.onArrival(op)
+		}
+		j.mu.Lock()
 	}
 	j.open--
 	j.unlockAndEnd()
 }
+
+// Arrived returns how much a job that has ended added to its Progress.
+func (j *Job) Arrived() uint64 { return j.arrived }
 
 // Hold keeps the job from ending until a Settle of no pieces. It fails if the
 // job has ended.

@@ -71,6 +71,9 @@ const (
 	Staged // never offered: a GPU's last resort, which goes on by one of the others
 )
 
+// SameHost is all the ways of what users know as the memory route.
+const SameHost = IPC | Mapped | Memory | Relay
+
 // String names a single route as users see it.
 func (r Routes) String() string {
 	switch r {

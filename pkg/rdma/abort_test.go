@@ -36,7 +36,7 @@ func TestRunThatIsCancelledBeforeItsTurnSendsNothing(t *testing.T) {
 		require.NoError(t, err)
 		queued.Cancel()
 		require.ErrorIs(t, queued.Wait(ctx), context.Canceled)
-		earlier.release()
+		earlier.core.Release()
 		require.NoError(t, a.Run(ctx))
 	}
 	require.EqualValues(t, 1, binary.NativeEndian.Uint64(old))

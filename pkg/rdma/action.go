@@ -2,15 +2,16 @@ package rdma
 
 import (
 	"context"
-	"runtime"
-	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
+	"monarch_rdma/internal/atomics"
+	"monarch_rdma/internal/claim"
 	"monarch_rdma/internal/cuda"
+	"monarch_rdma/internal/fault"
 	"monarch_rdma/internal/panics"
-	"monarch_rdma/internal/transport"
+	"monarch_rdma/internal/plan"
+	"monarch_rdma/internal/transfer"
 	"monarch_rdma/internal/wire"
 )
 
@@ -19,66 +20,24 @@ import (
 // race with another in local memory. It is safe for concurrent use.
 type Action struct {
 	manager *Manager
-	peer    func(*wire.Owner) *peer
-
-	lastRoutes atomic.Uint32 // those of the latest inner run
+	// privateLink, if not nil, gives the links that it uses in place of the manager's.
+	privateLink func(*wire.Owner) *ownerLink
 
 	mu               sync.Mutex
-	claims           claims
+	claims           claim.Set
 	count            int
-	groups           []group // only ever appended to, so a copy is a snapshot
-	index            map[groupKey]int
-	staged           []staged
-	atomics, signals []atomics
-	atomicsIndex     map[atomicsKey]int
+	blocks           plan.Batch
+	atomics, signals atomics.Batch
 	marks            []*cuda.Mark
-	// Runs take turns: last is the latest, and free is closed once all before it have ended.
-	last *Transfer
-	free chan struct{}
-	// backings cache registrations for the operations that came without one.
-	backings *backings
-}
-
-type backings struct {
-	sync.Mutex
-	all []*transport.Backing
-}
-
-func (b *backings) release() {
-	b.Lock()
-	defer b.Unlock()
-	for _, backing := range b.all {
-		backing.Release()
-	}
-	b.all = nil
-}
-
-func (a *Action) newBacking(local []byte) *transport.Backing {
-	if a.backings == nil {
-		a.backings = new(backings)
-		runtime.AddCleanup(a, (*backings).release, a.backings)
-	}
-	a.backings.Lock()
-	defer a.backings.Unlock()
-	backing := transport.NewBacking(local)
-	a.backings.all = append(a.backings.all, backing)
-	return backing
-}
-
-// Release ends the registrations that the action keeps for its next run, without
-// waiting for the garbage collector to. The action can still be run.
-func (a *Action) Release() {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if a.backings != nil {
-		a.backings.release()
-	}
+	backings         *backings // for the operations that came without one
+	// Runs take turns. last is the latest. If it had to wait, lastTurn is closed once all
+	// before it have ended.
+	last     *Transfer
+	lastTurn chan struct{}
 }
 
 // NewAction returns an empty action.
-func (m *Manager) NewAction() *Action {
-	return &Action{manager: m, peer: m.peer, claims: newClaims(), index: map[groupKey]int{}}
-}
+func (m *Manager) NewAction() *Action { return &Action{manager: m, claims: claim.NewSet()} }
 
 // Read adds a read of the buffer into the start of dst, and claims all of dst
 // for writing. On an error the action is as it was.
@@ -93,38 +52,32 @@ func (a *Action) Write(dst Buffer, src []byte, options ...Option) error {
 }
 
 func (a *Action) add(kind wire.Kind, h *wire.Handle, local []byte, options []Option) error {
-	op, err := a.manager.newOp(kind, h, local, options)
+	backing, err := backingOf(local, options)
 	if err != nil {
 		return err
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if err := a.claims.claim(spanOf(local), kind == wire.Read); err != nil {
+	var bound plan.Bound
+	if err := a.manager.bind(&bound, &plan.Block{Index: a.count, Kind: kind, Memory: local, Backing: backing}, plan.Source{Buffer: h}); err != nil {
 		return err
 	}
-	if op.Backing == nil && h.Offers&wire.Verbs != 0 && len(op.Local) > 0 {
-		op.Backing = a.newBacking(op.Local)
+	if err := a.claims.Claim(claim.Of(local), kind == wire.Read); err != nil {
+		return err
 	}
-	op.Index = a.count
-	a.count++
-	a.group(kind, h, &op).add(op)
+	a.addBlock(h.Owner, &bound)
 	return nil
 }
 
-func (a *Action) group(kind wire.Kind, h *wire.Handle, op *transport.Op) *group {
-	gpus := gpusOf(op, h.GPU)
-	if last := len(a.groups) - 1; last >= 0 {
-		if g := &a.groups[last]; g.peer.Owner == h.Owner && g.offers == h.Offers && g.kind == kind && g.peer.gpus == gpus {
-			return g
-		}
+// addBlock adds one whose memory has been claimed. The caller holds a.mu.
+func (a *Action) addBlock(owner *wire.Owner, block *plan.Bound) {
+	block.EnsureBacking(a.newBacking)
+	if a.privateLink != nil {
+		a.blocks.Add(a.privateLink(owner).blocks, block)
+	} else {
+		a.blocks.Add(a.manager.link(owner).blocks, block)
 	}
-	key := groupKey{a.peer(h.Owner).between(gpus), h.Offers, kind}
-	index, ok := a.index[key]
-	if !ok {
-		index = len(a.groups)
-		a.groups, a.index[key] = append(a.groups, group{groupKey: key}), index
-	}
-	return &a.groups[index]
+	a.count++
 }
 
 // Run runs every operation, and returns when all have ended. If some fail the
@@ -133,101 +86,89 @@ func (a *Action) Run(ctx context.Context) error {
 	return run(ctx, func() (*Transfer, error) { return a.Start(NoTimeout) })
 }
 
-// runInner is Run as a step of another transfer.
-func (a *Action) runInner(ctx context.Context) error {
-	return run(ctx, func() (*Transfer, error) {
-		t, err := a.start(NoTimeout, true)
-		if err == nil {
-			t.AfterEnd(func() { a.lastRoutes.Store(t.routes.Load()) })
-		}
-		return t, err
-	})
-}
-
 // Start is [Action.Run] without the wait, for the operations added so far.
 // Runs never overlap: a later one waits its turn, within its own timeout. If it
 // times out or is cancelled before then, it sends nothing.
-func (a *Action) Start(timeout time.Duration) (*Transfer, error) { return a.start(timeout, false) }
+func (a *Action) Start(timeout time.Duration) (*Transfer, error) {
+	return a.start(func(t *transfer.Transfer) error { return a.manager.transfers.Begin(t, a.count, timeout) })
+}
+
+// runAsStep is Run as a step of the transfer that ctx belongs to.
+func (a *Action) runAsStep(ctx context.Context) error {
+	_, err := step(ctx, func() (*Transfer, error) {
+		return a.start(func(t *transfer.Transfer) error { return a.manager.transfers.BeginStep(t, a.count, transfer.From(ctx)) })
+	})
+	return err
+}
 
 // TryRun is [Manager.TryRead] for an action of one small read or write. After false, use [Action.Start].
 func (a *Action) TryRun() bool {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if a.count != 1 || len(a.groups) != 1 || len(a.groups[0].ops) != 1 || len(a.marks) > 0 || !a.idle() {
-		return false
-	}
-	g := &a.groups[0]
-	return g.peer.try(g.kind, g.offers, g.ops[0])
+	return a.count == 1 && len(a.marks) == 0 && a.idle() && a.blocks.Try()
 }
 
 // idle reports whether every run has ended. The caller holds a.mu.
 func (a *Action) idle() bool {
-	return a.last == nil || a.last.Ended() && (a.free == nil || isClosed(a.free))
+	return a.last == nil || a.last.Ended() && (a.lastTurn == nil || isClosed(a.lastTurn))
 }
 
-// snapshot is the operations of one run. An action only ever appends.
+// snapshot is the operations of one run, but for its signals.
 type snapshot struct {
-	groups  []group
-	staged  []staged
-	atomics []atomics
+	blocks  plan.Batch
+	atomics atomics.Batch
 	allowed wire.Routes
 }
 
-// dispatch starts everything. After an abort, it only records the failures.
-func (s *snapshot) dispatch(t *Transfer) {
-	for _, g := range s.groups {
-		t.dispatch(g, choice{offers: g.offers, allowed: s.allowed})
-	}
-	for i := range s.staged {
-		t.runStaged(&s.staged[i])
-	}
-	for _, g := range s.atomics {
-		t.runAtomics(g, s.allowed)
-	}
+func (s *snapshot) start(t *blockTransfer) {
+	t.run.Start(&t.core, &s.blocks, s.allowed)
+	s.atomics.Start(&t.core, s.allowed)
 }
 
-func (a *Action) start(timeout time.Duration, inner bool) (*Transfer, error) {
+// start starts a run. begin makes its transfer ready, and is called with a.mu held.
+func (a *Action) start(begin func(*transfer.Transfer) error) (*Transfer, error) {
+	t := new(blockTransfer)
 	a.mu.Lock()
-	t, err := a.manager.newTransfer(a.count, timeout)
-	if err != nil {
+	if err := begin(&t.core); err != nil {
 		a.mu.Unlock()
 		return nil, err
 	}
-	t.inner = inner
-	work := snapshot{slices.Clone(a.groups), a.staged, slices.Clone(a.atomics), a.manager.routes()}
-	if len(a.signals) > 0 {
-		signals := snapshot{atomics: slices.Clone(a.signals), allowed: work.allowed}
-		t.then = func() { signals.dispatch(t) }
+	defer t.core.Detach()
+	work := snapshot{a.blocks.Snapshot(), a.atomics.Snapshot(), a.manager.routes()}
+	if !a.signals.Empty() {
+		signals, allowed := a.signals.Snapshot(), work.allowed
+		t.core.Then(func() { signals.Start(&t.core, allowed) })
 	}
-	before, earlier, marks := a.last, a.free, a.pendingMarks()
-	if len(marks) == 0 && a.idle() {
-		a.last, a.free = t, nil
+	if marks := a.pendingMarks(); len(marks) > 0 || !a.idle() {
+		a.enqueue(t, work, marks)
 		a.mu.Unlock()
-		work.dispatch(t)
-		t.detach()
-		return t, nil
+		return &t.Transfer, nil
 	}
-	free := make(chan struct{})
-	a.last, a.free = t, free
+	a.last, a.lastTurn = &t.Transfer, nil
 	a.mu.Unlock()
+	work.start(t)
+	return &t.Transfer, nil
+}
 
-	// The turn comes when it does, even if this run has given up by then.
+// enqueue starts a run once those before it have ended, and the GPU has reached the marks.
+// The caller holds a.mu.
+func (a *Action) enqueue(t *blockTransfer, work snapshot, marks []*cuda.Mark) {
+	previous, previousTurn, turn := a.last, a.lastTurn, make(chan struct{})
+	a.last, a.lastTurn = &t.Transfer, turn
+	// This goes on even if the run gives up waiting, since later runs wait for its turn too.
 	panics.Go(func() {
-		if earlier != nil {
-			<-earlier
+		if previousTurn != nil {
+			<-previousTurn
 		}
-		if before != nil {
-			<-before.Done()
+		if previous != nil {
+			<-previous.Done()
 		}
-		close(free)
+		close(turn)
 	})
-	queued := work
-	t.spawn(func(ctx context.Context) []Failure {
-		await(ctx, free)
-		t.awaitMarks(ctx, marks)
-		queued.dispatch(t)
+	t.core.Spawn(func(ctx context.Context) []fault.Failure {
+		await(ctx, turn)
+		awaitMarks(ctx, marks)
+		work.start(t) // which after an abort only records the failures
 		return nil
 	})
-	t.detach()
-	return t, nil
 }

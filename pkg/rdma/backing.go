@@ -1,6 +1,11 @@
 package rdma
 
-import "monarch_rdma/internal/transport"
+import (
+	"runtime"
+	"sync"
+
+	"monarch_rdma/internal/transport"
+)
 
 // Backing stands for one allocation of local memory. Over ibverbs, transfers
 // [Within] it share one registration, where others register their memory each
@@ -34,4 +39,43 @@ func backingOf(local []byte, options []Option) (backing *transport.Backing, err 
 		}
 	}
 	return backing, nil
+}
+
+// backings is those that an action has made itself. It is apart from the action, so that they
+// can be released when that is garbage.
+type backings struct {
+	sync.Mutex
+	all []*transport.Backing
+}
+
+func (b *backings) release() {
+	b.Lock()
+	defer b.Unlock()
+	for _, backing := range b.all {
+		backing.Release()
+	}
+	b.all = nil
+}
+
+// newBacking is called with a.mu held.
+func (a *Action) newBacking(local []byte) *transport.Backing {
+	if a.backings == nil {
+		a.backings = new(backings)
+		runtime.AddCleanup(a, (*backings).release, a.backings)
+	}
+	a.backings.Lock()
+	defer a.backings.Unlock()
+	backing := transport.NewBacking(local)
+	a.backings.all = append(a.backings.all, backing)
+	return backing
+}
+
+// Release ends the registrations that the action keeps for its next run, without
+// waiting for the garbage collector to. The action can still be run.
+func (a *Action) Release() {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.backings != nil {
+		a.backings.release()
+	}
 }

@@ -3,6 +3,7 @@ package rdma
 import (
 	"fmt"
 
+	"monarch_rdma/internal/plan"
 	"monarch_rdma/internal/wire"
 )
 
@@ -36,7 +37,7 @@ func (b Buffer) AppendBinary(data []byte) ([]byte, error) {
 // MarshalBinary returns the handle's bytes.
 func (b Buffer) MarshalBinary() ([]byte, error) { return b.AppendBinary(make([]byte, 0, 192)) }
 
-var errZeroBuffer = invalid("the Buffer is a zero value")
+var errZeroBuffer = plan.ErrZeroBuffer
 
 // Size is the buffer's length in bytes.
 func (b Buffer) Size() int { return int(b.handle.Size) }

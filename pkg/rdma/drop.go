@@ -47,14 +47,12 @@ func (m *Manager) StartDropAll(buffers []Buffer, timeout time.Duration) (*Transf
 	}
 	spawn := func(index int, wait func(context.Context) error) {
 		owner := buffers[index].handle.Owner
-		t.spawn(func(ctx context.Context) []Failure {
+		t.core.Spawn(func(ctx context.Context) []fault.Failure {
 			err := wait(ctx)
 			if err == nil {
 				return nil
 			}
-			failure := m.failure("drop", owner, err)
-			failure.Index = index
-			return []Failure{failure}
+			return []fault.Failure{t.core.Failure(index, "drop", owner, err)}
 		})
 	}
 	s := m.server.Load()
@@ -62,9 +60,9 @@ func (m *Manager) StartDropAll(buffers []Buffer, timeout time.Duration) (*Transf
 	var indexes []int // of own
 	for index := range buffers {
 		h := &buffers[index].handle
-		if !s.owns(h) {
-			p, want := m.peer(h.Owner), h.Range
-			spawn(index, func(ctx context.Context) error { return p.drop(ctx, &want) })
+		if !s.is(h.Owner) {
+			peer, want := m.link(h.Owner).Peer, h.Range
+			spawn(index, func(ctx context.Context) error { return dropRemote(ctx, peer, &want) })
 		} else if r, status := s.find(&h.Range); r != nil {
 			own, indexes = append(own, r), append(indexes, index)
 		} else if status != wire.OK {
@@ -79,15 +77,15 @@ func (m *Manager) StartDropAll(buffers []Buffer, timeout time.Duration) (*Transf
 			spawn(indexes[i], func(ctx context.Context) error { return s.awaitRelease(ctx, r) })
 		}
 	}
-	t.detach()
+	t.core.Detach()
 	return t, nil
 }
 
 // askHoldersTimeout is how long a drop that has timed out waits to hear who held it up.
 const askHoldersTimeout = 200 * time.Millisecond
 
-// drop asks another process to drop its buffer.
-func (p *peer) drop(ctx context.Context, want *wire.Range) error {
+// dropRemote asks another process to drop its buffer.
+func dropRemote(ctx context.Context, p *link.Peer, want *wire.Range) error {
 	request := want.Append(nil)
 	_, err := p.Call(ctx, wire.DropMethod, request)
 	if fd.Exhausted(err) {

@@ -1,11 +1,6 @@
 package rdma
 
-import (
-	"fmt"
-	"strings"
-
-	"monarch_rdma/internal/fault"
-)
+import "monarch_rdma/internal/fault"
 
 // The kinds of error, for [errors.Is].
 var (
@@ -32,16 +27,9 @@ type Failure struct {
 	Err       error
 }
 
-func (f Failure) Error() string { return f.subject() + ": " + f.Err.Error() }
+func (f Failure) Error() string { return fault.Failure(f).Error() }
 
 func (f Failure) Unwrap() error { return f.Err }
-
-func (f Failure) subject() string {
-	if f.Transport == "" {
-		return fmt.Sprintf("%s on %s", f.Operation, f.Owner)
-	}
-	return fmt.Sprintf("%s on %s over %s", f.Operation, f.Owner, f.Transport)
-}
 
 // TransferError is the error of a [Transfer]. It matches the kind of each failure.
 type TransferError struct {
@@ -49,48 +37,24 @@ type TransferError struct {
 	Failures   []Failure // in order of Index
 }
 
-// A message lists this much at most. Failures has the rest.
-const (
-	maxLines = 8
-	maxText  = 2000 // bytes, after which no line is added
-	maxSpans = 4    // on a line
-)
+// newTransferError returns an error in the public types. Those cannot be aliases of package
+// fault's, which would move released names to another package.
+func newTransferError(e *fault.TransferError) *TransferError {
+	failures := make([]Failure, len(e.Failures))
+	for i, f := range e.Failures {
+		failures[i] = Failure(f)
+	}
+	return &TransferError{e.Operations, failures}
+}
 
 // Error gives the first failure's cause, and then the first few failures, with those
 // that differ only by index on one line.
 func (e *TransferError) Error() string {
-	if e.Operations == 1 {
-		return e.Failures[0].Error()
+	failures := make([]fault.Failure, len(e.Failures))
+	for i, f := range e.Failures {
+		failures[i] = fault.Failure(f)
 	}
-	var lines []string
-	indexes := map[string][]int{}
-	for _, f := range e.Failures {
-		line := f.Error()
-		if indexes[line] == nil {
-			if len(lines) == maxLines {
-				continue
-			}
-			lines = append(lines, line)
-		}
-		indexes[line] = append(indexes[line], f.Index)
-	}
-	var b strings.Builder
-	if len(e.Failures) > 0 {
-		fmt.Fprintf(&b, "%v; ", e.Failures[0].Err)
-	}
-	fmt.Fprintf(&b, "%d of %d operations failed:", len(e.Failures), e.Operations)
-	unlisted := len(e.Failures)
-	for _, line := range lines {
-		fmt.Fprintf(&b, "\n  operation %s, %s", spans(indexes[line]), line)
-		unlisted -= len(indexes[line])
-		if b.Len() > maxText {
-			break
-		}
-	}
-	if unlisted > 0 {
-		fmt.Fprintf(&b, "\n  and %d more, which are among this error's failures", unlisted)
-	}
-	return b.String()
+	return (&fault.TransferError{Operations: e.Operations, Failures: failures}).Error()
 }
 
 func (e *TransferError) Unwrap() []error {
@@ -99,25 +63,4 @@ func (e *TransferError) Unwrap() []error {
 		errs[i] = f
 	}
 	return errs
-}
-
-// spans writes ascending numbers as "0-3, 7", or if that would be long as "0-3, 7, 9, 11 and 50 more".
-func spans(numbers []int) string {
-	var parts []string
-	for first := 0; first < len(numbers); {
-		if len(parts) == maxSpans {
-			return fmt.Sprintf("%s and %d more", strings.Join(parts, ", "), len(numbers)-first)
-		}
-		last := first
-		for last+1 < len(numbers) && numbers[last+1] == numbers[last]+1 {
-			last++
-		}
-		if last == first {
-			parts = append(parts, fmt.Sprint(numbers[first]))
-		} else {
-			parts = append(parts, fmt.Sprintf("%d-%d", numbers[first], numbers[last]))
-		}
-		first = last + 1
-	}
-	return strings.Join(parts, ", ")
 }

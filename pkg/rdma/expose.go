@@ -80,5 +80,5 @@ func (m *Manager) Expose(data []byte, options ...ExposeOption) (Buffer, error) {
 
 // Owns reports whether this manager exposed the buffer.
 func (m *Manager) Owns(b Buffer) bool {
-	return b.handle.Owner != nil && m.server.Load().owns(&b.handle)
+	return b.handle.Owner != nil && m.server.Load().is(b.handle.Owner)
 }

@@ -2,15 +2,11 @@ package rdma
 
 import (
 	"context"
-	"log/slog"
 	"slices"
 
 	"monarch_rdma/internal/cuda"
 	"monarch_rdma/internal/fault"
-	"monarch_rdma/internal/transport"
-	"monarch_rdma/internal/wire"
-	"monarch_rdma/pkg/ipc"
-	"monarch_rdma/pkg/verbs"
+	"monarch_rdma/internal/transfer"
 )
 
 // GPU is a CUDA device, in its primary context.
@@ -58,48 +54,11 @@ func (a *Action) pendingMarks() []*cuda.Mark {
 	return slices.Clone(a.marks)
 }
 
-// awaitMarks aborts the transfer if the work before it has failed.
-func (t *Transfer) awaitMarks(ctx context.Context, marks []*cuda.Mark) {
+// awaitMarks waits for GPU work. If that has failed, it aborts the transfer that ctx belongs to.
+func awaitMarks(ctx context.Context, marks []*cuda.Mark) {
 	for _, mark := range marks {
 		if await(ctx, mark.Reached) && mark.Err != nil {
-			t.abort(mark.Err)
+			transfer.From(ctx).Abort(mark.Err)
 		}
-	}
-}
-
-func gpusOf(op *transport.Op, remote wire.GPU) transport.GPUs {
-	return transport.GPUs{Local: op.Backing.Device().Number(), Remote: remote}
-}
-
-// between returns the routes between two places, given those between the hosts.
-func (p *peer) between(gpus transport.GPUs) *peer {
-	if gpus == (transport.GPUs{}) {
-		return p
-	}
-	other, ok := p.byGPUs.Load(gpus)
-	if !ok {
-		other, _ = p.byGPUs.LoadOrStore(gpus, &peer{contact: p.contact, gpus: gpus, dialers: newDialers(map[wire.Routes]transport.Dialer{
-			wire.IPC: ipc.NewDialer(gpus), wire.Verbs: verbs.NewDialer(p.manager.verbs, gpus), wire.Staged: p.stages.Dialer(gpus),
-		})})
-	}
-	return other.(*peer)
-}
-
-// narrow returns the routes that can join the peer's two places, of some that both sides have.
-func (p *peer) narrow(routes wire.Routes) wire.Routes {
-	switch {
-	case p.gpus == transport.GPUs{}:
-		return routes &^ (wire.IPC | wire.Staged)
-	case p.gpus.Local == 0 || p.gpus.Remote == 0:
-		return routes&wire.Verbs | wire.Staged
-	}
-	return routes&(wire.IPC|wire.Verbs) | wire.Staged
-}
-
-// noteStaging logs the first read, and the first write, that is staged for a GPU.
-func (m *Manager) noteStaging(kind wire.Kind, why func() string) {
-	if noted := &m.staged[kind]; !noted.Load() && !noted.Swap(true) {
-		m.logWith(slog.LevelInfo, "a "+kind.String()+" of GPU memory is staged through the host, which is slower ("+why()+")",
-			slog.String("staged", kind.String()))
 	}
 }

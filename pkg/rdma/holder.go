@@ -13,16 +13,21 @@ import (
 // holder is a manager as a [session.Holder].
 type holder struct {
 	manager *Manager
-	peer    func(*wire.Owner) *peer
-	avoided wire.Routes
+	// privateLink is nil unless the holder is disposable.
+	privateLink func(*wire.Owner) *ownerLink
 }
 
-func (h holder) Client(owner *wire.Owner) *session.Client { return h.peer(owner).models }
+func (h holder) Client(owner *wire.Owner) *session.Client {
+	if h.privateLink != nil {
+		return h.privateLink(owner).models
+	}
+	return h.manager.link(owner).models
+}
 
 func (h holder) NewBatch() session.Batch {
 	action := h.manager.NewAction()
-	action.peer = h.peer
-	return batch{action, h.avoided}
+	action.privateLink = h.privateLink
+	return batch{action}
 }
 
 // uncuttable is the routes on which a holder that was frozen goes on writing when it
@@ -31,44 +36,38 @@ const uncuttable = wire.Memory | wire.Mapped | wire.IPC
 
 func (h holder) Disposable() (session.Holder, func()) {
 	var mu sync.Mutex
-	peers := map[wire.Instance]*peer{}
-	peerOf := func(owner *wire.Owner) *peer {
+	links := map[wire.Instance]*ownerLink{}
+	privateLink := func(owner *wire.Owner) *ownerLink {
 		mu.Lock()
 		defer mu.Unlock()
-		if peers[owner.Instance] == nil {
-			h.manager.peer(owner) // which commits the manager to encrypting or not
-			p := newPeer(h.manager, owner)
-			p.quiet, peers[owner.Instance] = true, p
+		if links[owner.Instance] == nil {
+			h.manager.link(owner) // which fixes the manager's choice of encryption
+			links[owner.Instance] = h.manager.newLink(owner, true)
 		}
-		return peers[owner.Instance]
+		return links[owner.Instance]
 	}
-	return holder{h.manager, peerOf, uncuttable}, func() {
+	return holder{h.manager, privateLink}, func() {
 		mu.Lock()
 		defer mu.Unlock()
-		for _, p := range peers {
-			p.close()
+		for _, l := range links {
+			l.close()
 		}
 	}
 }
 
 // batch is an action as a [session.Batch].
-type batch struct {
-	*Action
-	avoided wire.Routes
-}
+type batch struct{ *Action }
 
 func (b batch) Add(kind wire.Kind, copies []shard.Copy, local session.Memory) error {
-	if b.avoided != 0 {
+	if b.privateLink != nil {
 		copies = slices.Clone(copies)
 		for i := range copies {
 			narrowed := *copies[i].Buffer
-			narrowed.Offers &^= b.avoided
+			narrowed.Offers &^= uncuttable
 			copies[i].Buffer = &narrowed
 		}
 	}
 	return b.addCopies(kind, copies, local.Bytes, []Option{{local.Backing}})
 }
 
-func (b batch) Run(ctx context.Context) error { return b.runInner(ctx) }
-
-func (b batch) Routes() wire.Routes { return wire.Routes(b.lastRoutes.Load()) }
+func (b batch) Run(ctx context.Context) error { return b.runAsStep(ctx) }

@@ -10,11 +10,8 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"monarch_rdma/internal/fault"
-	"monarch_rdma/internal/transport"
-	"monarch_rdma/internal/wire"
-	"monarch_rdma/pkg/shm"
-	"monarch_rdma/pkg/tcp"
+	"monarch_rdma/internal/route"
+	"monarch_rdma/internal/transfer"
 	"monarch_rdma/pkg/verbs"
 )
 
@@ -25,41 +22,28 @@ type Manager struct {
 	settings     atomic.Pointer[Settings]
 	verbsOptions atomic.Pointer[verbs.Options] // replaced only when they change
 	verbs        *verbs.Host
-	dialers      *dialers
-	peers        sync.Map // wire.Instance to *peer
-	seed         uint32   // which of a tensor's replicas it reads
-	closed       atomic.Bool
-	counters     counters
-	staged       [wire.Write + 1]atomic.Bool // by kind, whether that has been logged
+	router       route.Router
+	transfers    transfer.Registry
+	links        sync.Map                  // wire.Instance to *ownerLink
+	lastLink     atomic.Pointer[ownerLink] // spares a look-up when one owner is used again and again
+	seed         uint32                    // decides which of a shard's replicas it reads
 
-	mu        sync.Mutex // serialises Configure, opening the server, and Close
-	server    atomic.Pointer[server]
-	committed bool // to encrypting or not, by a listener or a peer
-
-	runningMu sync.Mutex
-	running   map[*Transfer]struct{} // those that outlived their call
+	mu              sync.Mutex // serialises Configure, opening the server, and Close
+	server          atomic.Pointer[server]
+	encryptionFixed bool // by the first listener or link
 }
 
 // NewManager returns a manager that has opened nothing yet. The MONARCH_ variables win
 // over the settings. One that cannot work is an error, and an unknown one is logged.
 func NewManager(settings Settings) (*Manager, error) {
-	m := &Manager{seed: rand.Uint32(), running: map[*Transfer]struct{}{}}
-	m.verbs = verbs.NewHost(m.verbsOptions.Load)
-	mapping, copying := shm.NewDialers()
-	m.dialers = newDialers(map[wire.Routes]transport.Dialer{
-		wire.Mapped: mapping, wire.Memory: copying, wire.Verbs: verbs.NewDialer(m.verbs, transport.GPUs{}),
-		wire.Relay: tcp.NewRelayDialer(), wire.TCP: tcp.NewDialer(m.tcpOptions),
-	})
+	m := &Manager{seed: rand.Uint32()}
+	m.transfers.Trouble = m.trouble
+	m.wireRoutes()
 	if err := m.Configure(settings); err != nil {
 		return m, err
 	}
 	m.settings.Load().warnOfStrayVariables()
 	return m, nil
-}
-
-func (m *Manager) tcpOptions() tcp.Options {
-	s := m.settings.Load()
-	return tcp.Options{Streams: s.TCPParallelism, MaxChunk: uint64(min(cmp.Or(s.MaxChunkSizeMB, defaultChunkMB), 1<<20)) << 20}
 }
 
 // Settings returns the settings in force.
@@ -88,7 +72,7 @@ func (m *Manager) Configure(s Settings) error {
 			}
 		}
 	}
-	if m.committed && s.Encrypt != old.Encrypt {
+	if m.encryptionFixed && s.Encrypt != old.Encrypt {
 		return invalid("rdma_encrypt can no longer take effect: set it before the first buffer and the first transfer")
 	}
 	options, _ := s.verbsOptions() // checked above
@@ -105,16 +89,6 @@ func (m *Manager) Configure(s Settings) error {
 		}
 	}
 	return nil
-}
-
-// IbverbsAvailable reports whether this host has a usable RDMA device. While it has
-// none, each call looks again.
-func (m *Manager) IbverbsAvailable() bool { return m.verbs.AvailableNow() }
-
-// Backend names the transport between hosts: "ibverbs", "tcp" or "none".
-func (m *Manager) Backend() string {
-	network := m.routes() & (wire.Verbs | wire.TCP)
-	return (network & -network).String()
 }
 
 func (m *Manager) log(level slog.Level, format string, args ...any) {
@@ -138,14 +112,11 @@ func (s *Settings) log(level slog.Level, message string, attrs ...slog.Attr) {
 // error and leaves the listener open to find out. It can be called again.
 func (m *Manager) Close(ctx context.Context) error {
 	m.mu.Lock()
-	m.closed.Store(true)
+	m.transfers.Close()
 	m.mu.Unlock()
-	for _, t := range m.runningTransfers() {
-		t.abort(fault.ErrClosed)
-		<-t.Done()
-	}
-	m.peers.Range(func(_, p any) bool {
-		p.(*peer).close()
+	m.transfers.AbortAll()
+	m.links.Range(func(_, l any) bool {
+		l.(*ownerLink).close()
 		return true
 	})
 	if server := m.server.Load(); server != nil {
@@ -155,39 +126,4 @@ func (m *Manager) Close(ctx context.Context) error {
 	}
 	m.verbs.Close()
 	return nil
-}
-
-func (m *Manager) runningTransfers() (running []*Transfer) {
-	m.runningMu.Lock()
-	defer m.runningMu.Unlock()
-	for t := range m.running {
-		running = append(running, t)
-	}
-	return running
-}
-
-// track lets Close find a transfer. It reports false if Close has begun.
-func (m *Manager) track(t *Transfer) bool {
-	m.runningMu.Lock()
-	defer m.runningMu.Unlock()
-	m.running[t] = struct{}{}
-	return !m.closed.Load()
-}
-
-func (m *Manager) untrack(t *Transfer) {
-	m.runningMu.Lock()
-	defer m.runningMu.Unlock()
-	delete(m.running, t)
-}
-
-func (m *Manager) peer(owner *wire.Owner) *peer {
-	p, ok := m.peers.Load(owner.Instance)
-	if !ok {
-		m.mu.Lock()
-		defer m.mu.Unlock()
-		m.committed = true
-		p, _ = m.peers.LoadOrStore(owner.Instance, newPeer(m, owner))
-	}
-	p.(*peer).Learn(owner)
-	return p.(*peer)
 }

@@ -27,7 +27,7 @@ func (m *Manager) OpenModel(handle Model) (*ModelSession, error) {
 	if handle.merged == nil {
 		return nil, errZeroModel
 	}
-	return &ModelSession{m, session.Open(holder{m, m.peer, 0}, handle.handle, handle.merged)}, nil
+	return &ModelSession{m, session.Open(holder{manager: m}, handle.handle, handle.merged)}, nil
 }
 
 // Latest returns the model with the newest tables that this session has seen.
@@ -40,11 +40,7 @@ func (s *ModelSession) owner() *wire.Owner { return s.model.Latest().Ranks[0].Ve
 // StartRefresh asks the owners for their tables, for [ModelSession.Latest]. A plan does
 // that by itself whenever it runs.
 func (s *ModelSession) StartRefresh(timeout time.Duration) (*Transfer, error) {
-	t, err := s.manager.newTransfer(1, timeout)
-	if err == nil {
-		t.perform("refresh", s.owner(), s.model.Refresh)
-	}
-	return t, err
+	return s.manager.perform("refresh", s.owner(), timeout, func(ctx context.Context) (int64, error) { return 0, s.model.Refresh(ctx) })
 }
 
 // Wait returns the version that every rank has reached, once that is atLeast or more.
@@ -61,18 +57,12 @@ func (s *ModelSession) StartWait(atLeast int64, timeout time.Duration) (*Transfe
 	if len(versions) == 1 || slices.ContainsFunc(versions, func(b Buffer) bool { return !b.handle.HasModelService() }) {
 		return s.manager.StartWaitAll(versions, atLeast, timeout)
 	}
-	t, err := s.manager.newTransfer(1, timeout)
-	if err != nil {
-		return nil, err
-	}
-	t.perform("wait", s.owner(), func(ctx context.Context) (err error) {
-		t.value, err = s.model.Wait(ctx, atLeast, func(versions *wire.Handle, atLeast int64) error {
-			_, err := s.manager.Wait(ctx, Buffer{*versions}, atLeast)
+	return s.manager.perform("wait", s.owner(), timeout, func(ctx context.Context) (int64, error) {
+		return s.model.Wait(ctx, atLeast, func(versions *wire.Handle, atLeast int64) error {
+			_, err := step(ctx, func() (*Transfer, error) { return s.manager.StartWait(Buffer{*versions}, atLeast, NoTimeout) })
 			return err
 		})
-		return err
 	})
-	return t, nil
 }
 
 // PlanOptions adjust a [ModelPlan].
@@ -159,9 +149,9 @@ type ModelTransfer struct {
 func (p *ModelPlan) Start(timeout time.Duration) (t *ModelTransfer, err error) {
 	t = new(ModelTransfer)
 	t.Transfer, err = p.before.startGated(p.kind.String(), p.session.owner(), timeout,
-		func(ctx context.Context, deadline time.Time) (_ int64, _ wire.Routes, err error) {
+		func(ctx context.Context, deadline time.Time) (_ int64, err error) {
 			t.result, err = p.plan.Run(ctx, deadline)
-			return t.result.Version, t.result.Routes, err
+			return t.result.Version, err
 		})
 	if err != nil {
 		return nil, err

@@ -43,7 +43,7 @@ func (m *Manager) serve() (*server, error) {
 	if s := m.server.Load(); s != nil {
 		return s, nil
 	}
-	if m.closed.Load() {
+	if m.transfers.Closed() {
 		return nil, fault.ErrClosed
 	}
 	binding, err := m.settings.Load().binding()
@@ -90,7 +90,7 @@ func (m *Manager) serve() (*server, error) {
 		m.log(slog.LevelWarn, "this process cannot offer the memory route: %v", memoryErr)
 	}
 	m.log(slog.LevelInfo, "%s is listening at %v", s.listener.Owner(), s.listener.Owner().Addresses)
-	m.committed = true
+	m.encryptionFixed = true
 	m.server.Store(s)
 	return s, nil
 }
@@ -101,8 +101,9 @@ type exporter interface {
 	Service() link.Service
 }
 
-func (s *server) owns(h *wire.Handle) bool {
-	return s != nil && h.Owner.Instance == s.listener.Owner().Instance
+// is reports whether this server is that owner. A nil server is none.
+func (s *server) is(owner *wire.Owner) bool {
+	return s != nil && owner.Instance == s.listener.Owner().Instance
 }
 
 func (s *server) close(ctx context.Context) error {

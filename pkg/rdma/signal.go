@@ -5,6 +5,7 @@ import (
 	"math"
 	"time"
 
+	"monarch_rdma/internal/atomics"
 	"monarch_rdma/internal/counter"
 	"monarch_rdma/internal/wire"
 )
@@ -23,7 +24,8 @@ func (a *Action) Signal(signal Buffer, add int64) error {
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.appendAtomic(&a.signals, &signal.handle, nil, nil, wire.Atomic{Operand: add})
+	a.signals.Add(a.manager.link(signal.handle.Owner).atomics, &signal.handle, atomics.Op{Atomic: wire.Atomic{Operand: add}, Index: a.count})
+	a.count++
 	return nil
 }
 
@@ -38,32 +40,30 @@ func (m *Manager) StartWait(signal Buffer, atLeast int64, timeout time.Duration)
 	if h.Owner == nil {
 		return nil, errZeroBuffer
 	}
+	s := m.server.Load()
+	if !s.is(h.Owner) {
+		peer := m.link(h.Owner).Peer
+		return m.perform("wait", h.Owner, timeout, func(ctx context.Context) (int64, error) {
+			return counter.Wait(ctx, peer, h.Range, atLeast, timeout)
+		})
+	}
 	t, err := m.newTransfer(1, timeout)
 	if err != nil {
 		return nil, err
 	}
-	s := m.server.Load()
-	if !s.owns(h) {
-		p := m.peer(h.Owner)
-		t.perform("wait", h.Owner, func(ctx context.Context) (err error) {
-			t.value, err = counter.Wait(ctx, p.Peer, h.Range, atLeast, timeout)
-			return err
-		})
-		return t, nil
-	}
-	// With no goroutine between, the thread that applies the signal wakes the waiter.
-	t.hold()
+	// The counter is in this process, so the thread that adds to it can end the transfer itself.
+	t.core.Hold()
 	cancel := s.counters.Watch(&h.Range, atLeast, func(value int64, status wire.Status) {
-		t.value = value
-		t.conclude("wait", h.Owner, status.Err())
+		t.core.Result = value
+		t.core.Conclude("wait", h.Owner, status.Err())
 	})
-	ctx := t.context()
+	ctx := t.core.Context()
 	context.AfterFunc(ctx, func() {
 		if cancel() {
-			t.conclude("wait", h.Owner, context.Cause(ctx))
+			t.core.Conclude("wait", h.Owner, context.Cause(ctx))
 		}
 	})
-	t.detach()
+	t.core.Detach()
 	return t, nil
 }
 
@@ -75,32 +75,15 @@ func (m *Manager) StartWaitAll(counters []Buffer, atLeast int64, timeout time.Du
 	if len(counters) == 0 || counters[0].handle.Owner == nil {
 		return nil, errZeroBuffer
 	}
-	t, err := m.newTransfer(1, timeout)
-	if err != nil {
-		return nil, err
-	}
-	t.perform("wait", counters[0].handle.Owner, func(ctx context.Context) error {
-		t.value = math.MaxInt64
+	return m.perform("wait", counters[0].handle.Owner, timeout, func(ctx context.Context) (int64, error) {
+		lowest := int64(math.MaxInt64)
 		for _, c := range counters {
-			seen, err := value(ctx, func() (*Transfer, error) { return m.StartWait(c, atLeast, timeout) })
-			if t.value = min(t.value, seen); err != nil {
-				return err
+			seen, err := step(ctx, func() (*Transfer, error) { return m.StartWait(c, atLeast, timeout) })
+			if err != nil {
+				return 0, err
 			}
+			lowest = min(lowest, seen)
 		}
-		return nil
+		return lowest, nil
 	})
-	return t, nil
-}
-
-// value is run for a transfer that has a result.
-func value(ctx context.Context, start func() (*Transfer, error)) (int64, error) {
-	var t *Transfer
-	err := run(ctx, func() (_ *Transfer, err error) {
-		t, err = start()
-		return t, err
-	})
-	if err != nil {
-		return 0, err
-	}
-	return t.Value(), nil
 }

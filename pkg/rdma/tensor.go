@@ -156,5 +156,5 @@ func (a *Action) addArray(kind wire.Kind, remote *wire.Tensor, local *Array, ind
 
 // choice says which of a tensor's replicas this process reads.
 func (m *Manager) choice() shard.Choice {
-	return shard.Choice{Seed: m.seed, Near: func(owner *wire.Owner) bool { return m.peer(owner).SameSite() }}
+	return shard.Choice{Seed: m.seed, Near: func(owner *wire.Owner) bool { return m.link(owner).SameSite() }}
 }

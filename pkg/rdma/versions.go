@@ -62,7 +62,7 @@ func (m *Manager) startUpdate(versions Buffer, update gate.Update, timeout time.
 	}
 	owner, rank := versions.handle.Owner, m.server.Load().models.Find(&versions.handle.Range)
 	if rank == nil {
-		t.conclude("update", owner, wire.Unknown.Err())
+		t.core.Conclude("update", owner, wire.Unknown.Err())
 		return &Update{Ready: t}, nil
 	}
 	place := rank.Gate.Write(update)
@@ -78,11 +78,11 @@ func (m *Manager) startUpdate(versions Buffer, update gate.Update, timeout time.
 		return nil
 	}
 	if isClosed(place.Settled()) {
-		t.conclude("update", owner, outcome(nil))
+		t.core.Conclude("update", owner, outcome(nil))
 	} else {
-		t.perform("update", owner, func(ctx context.Context) error {
+		t.core.Perform("update", owner, func(ctx context.Context) (int64, error) {
 			session.Await(ctx, place, timeout)
-			return outcome(context.Cause(ctx))
+			return 0, outcome(context.Cause(ctx))
 		})
 	}
 	return &Update{t, place}, nil
@@ -122,14 +122,14 @@ func (a *Action) WriteVersion(ctx context.Context, versions ...Buffer) (int64, e
 // StartReadVersion is [Action.ReadVersion] as a transfer, whose Value is the result.
 func (a *Action) StartReadVersion(timeout time.Duration, versions ...Buffer) (*Transfer, error) {
 	return a.startVersioned("read", timeout, versions, func(ctx context.Context, gates []session.Gate, deadline time.Time) (int64, error) {
-		return session.Read(ctx, gates, deadline, func(*session.Visits) error { return a.runInner(ctx) })
+		return session.Read(ctx, gates, deadline, func(*session.Visits) error { return a.runAsStep(ctx) })
 	})
 }
 
 // StartWriteVersion is [Action.WriteVersion] as a transfer, whose Value is the result.
 func (a *Action) StartWriteVersion(timeout time.Duration, versions ...Buffer) (*Transfer, error) {
 	return a.startVersioned("write", timeout, versions, func(ctx context.Context, gates []session.Gate, deadline time.Time) (int64, error) {
-		return session.Write(ctx, gates, deadline, a.runInner)
+		return session.Write(ctx, gates, deadline, a.runAsStep)
 	})
 }
 
@@ -144,23 +144,18 @@ func (a *Action) startVersioned(operation string, timeout time.Duration, version
 	for _, b := range versions {
 		if !seen[b.handle.Range] {
 			seen[b.handle.Range] = true
-			gates = append(gates, session.Gate{Client: a.manager.peer(b.handle.Owner).models, Versions: &b.handle})
+			gates = append(gates, session.Gate{Client: a.manager.link(b.handle.Owner).models, Versions: &b.handle})
 		}
 	}
-	return a.startGated(operation, versions[0].handle.Owner, timeout, func(ctx context.Context, deadline time.Time) (int64, wire.Routes, error) {
-		version, err := f(ctx, gates, deadline)
-		return version, wire.Routes(a.lastRoutes.Load()), err
+	return a.startGated(operation, versions[0].handle.Owner, timeout, func(ctx context.Context, deadline time.Time) (int64, error) {
+		return f(ctx, gates, deadline)
 	})
 }
 
 // startGated starts f, which enters gates, once the GPU work that the action waits for has ended.
 func (a *Action) startGated(operation string, owner *wire.Owner, timeout time.Duration,
-	f func(ctx context.Context, deadline time.Time) (version int64, _ wire.Routes, _ error),
+	f func(ctx context.Context, deadline time.Time) (version int64, _ error),
 ) (*Transfer, error) {
-	t, err := a.manager.newTransfer(1, timeout)
-	if err != nil {
-		return nil, err
-	}
 	var deadline time.Time
 	if timeout < NoTimeout/2 {
 		deadline = time.Now().Add(timeout + deadlineSlack)
@@ -168,14 +163,10 @@ func (a *Action) startGated(operation string, owner *wire.Owner, timeout time.Du
 	a.mu.Lock()
 	marks := a.pendingMarks()
 	a.mu.Unlock()
-	t.perform(operation, owner, func(ctx context.Context) error {
-		t.awaitMarks(ctx, marks) // outside the gates, where that keeps nobody waiting
-		version, routes, err := f(ctx, deadline)
-		t.value = version
-		t.routes.Store(uint32(routes))
-		return err
+	return a.manager.perform(operation, owner, timeout, func(ctx context.Context) (int64, error) {
+		awaitMarks(ctx, marks) // before entering the gates, so that nobody waits for this
+		return f(ctx, deadline)
 	})
-	return t, nil
 }
 
 // deadlineSlack lets a holder that is running time out by itself, before an owner puts it out.

@@ -168,8 +168,7 @@ func (c *Mapped) missing(ops []transport.Op) (buffers map[wire.Range]error) {
 	return buffers
 }
 
-// Fetch maps the buffers of the operations, all in one round trip, and returns
-// the errors of those that it cannot.
+// Fetch implements [transport.Mapper], in one round trip.
 func (c *Mapped) Fetch(ctx context.Context, ops []transport.Op) map[wire.Range]error {
 	buffers := c.missing(ops)
 	var questions []*question
@@ -285,15 +284,27 @@ func (c *Mapped) check(want *wire.Range, kind wire.Kind) (*entry, []byte, error)
 	return e, g.bytes[want.Offset:][:want.Size], nil
 }
 
-// WithMemory calls f, under a lease, with the remote bytes of an operation that
-// may write them. It reports false if it cannot, for whatever reason.
-func (c *Mapped) WithMemory(want *wire.Range, f func([]byte)) bool {
+// Atomic implements [transport.Mapper].
+func (c *Mapped) Atomic(op wire.Atomic) (old int64, applied bool) {
+	applied = c.withMemory(&op.Word, wire.Write, func(word []byte) bool {
+		if transport.AddressOf(word)%8 != 0 {
+			return false
+		}
+		old = transport.ApplyAtomic(word, &op)
+		return true
+	})
+	return old, applied
+}
+
+// withMemory calls f, under a lease, with the owner's bytes of one range, and returns its result.
+// It reports false if the range is not mapped, or does not allow that kind of operation.
+func (c *Mapped) withMemory(want *wire.Range, kind wire.Kind, f func([]byte) bool) bool {
 	c.inUse.RLock()
 	defer c.inUse.RUnlock()
 	if c.Broken() {
 		return false
 	}
-	e, remote, err := c.check(want, wire.Write)
+	e, remote, err := c.check(want, kind)
 	if err != nil {
 		return false
 	}
@@ -304,6 +315,5 @@ func (c *Mapped) WithMemory(want *wire.Range, f func([]byte)) bool {
 	if l.count.Store(1); e.id.Load() != uint64(want.ID) {
 		return false
 	}
-	f(remote)
-	return true
+	return f(remote)
 }

@@ -65,7 +65,7 @@ func newDialer(options func() Options, open opener) transport.Dialer {
 		c.life, c.end = context.WithCancel(context.Background())
 		c.mu.Lock()
 		defer c.unlock()
-		c.adopt(&c.express, stream)
+		c.addLane(&c.express, stream)
 		return c, nil
 	}
 }
@@ -267,7 +267,7 @@ func (c *conn) dial(p *pool, pause time.Duration) {
 		}
 		c.failAll(p, fault.ErrClosed)
 	case err == nil:
-		c.adopt(p, stream)
+		c.addLane(p, stream)
 		if len(p.lanes) > 1 && c.trimmer == nil {
 			c.trimmer = time.AfterFunc(keepSpare, c.trim)
 		}

@@ -27,12 +27,12 @@ type lane struct {
 	sending, receiving bool
 	dead               bool
 
-	adopter *transport.Adopter
+	backstop *transport.Backstop
 }
 
-func (c *conn) adopt(p *pool, stream *link.Stream) {
+func (c *conn) addLane(p *pool, stream *link.Stream) {
 	l := &lane{conn: c, pool: p, stream: stream}
-	l.adopter = transport.NewAdopter(func() {
+	l.backstop = transport.NewBackstop(func() {
 		c.mu.Lock()
 		defer c.unlock()
 		l.startReceiving()
@@ -70,7 +70,7 @@ func (l *lane) push(f *frame) {
 	if l.sent++; l.sent > 1 || !f.lone {
 		l.startReceiving()
 	} else {
-		l.adopter.Soon()
+		l.backstop.Arm()
 	}
 }
 

@@ -22,16 +22,16 @@ import (
 // epoch, which ends them all. So any failure breaks the conn, and what was on it
 // goes on over the next, where the owner says afresh what it still serves.
 type conn struct {
-	host    *Host
-	options *Options
-	gpu     *cuda.Device // that of the local memory, or nil
-	toGPU   bool         // the owner's memory is on one
-	peer    *link.Peer
-	epoch   uint64
-	caller  *link.Caller
-	adopter *transport.Adopter
-	born    time.Time
-	broken  atomic.Bool
+	host     *Host
+	options  *Options
+	gpu      *cuda.Device // that of the local memory, or nil
+	toGPU    bool         // the owner's memory is on one
+	peer     *link.Peer
+	epoch    uint64
+	caller   *link.Caller
+	backstop *transport.Backstop
+	born     time.Time
+	broken   atomic.Bool
 
 	// These are fixed by the dial.
 	rails    []*rail
@@ -49,7 +49,7 @@ func newConn(host *Host, options *Options, gpus transport.GPUs, peer *link.Peer,
 		host: host, options: options, peer: peer, epoch: stream.Epoch, caller: link.NewCaller(stream),
 		gpu: cuda.Opened(gpus.Local), toGPU: gpus.Remote != 0, born: time.Now(), plans: map[*transport.Job]*plan{},
 	}
-	c.adopter = transport.NewAdopter(func() {
+	c.backstop = transport.NewBackstop(func() {
 		c.mu.Lock()
 		defer c.unlock()
 		c.rails[0].startReaping()

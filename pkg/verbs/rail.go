@@ -124,7 +124,7 @@ func (r *rail) post(p *plan, index int) {
 	case ch.err != nil:
 		c.fail()
 	case index == 0 && len(r.chains) == 1 && p.job.Size <= minChain:
-		c.adopter.Soon()
+		c.backstop.Arm()
 	default:
 		r.startReaping()
 	}

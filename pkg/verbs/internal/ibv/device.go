@@ -101,7 +101,7 @@ func (d *Device) open(listed *C.struct_ibv_device) (err error) {
 	if listed.transport_type != C.IBV_TRANSPORT_IB && listed.transport_type != C.IBV_TRANSPORT_UNSPECIFIED {
 		return errOtherKind
 	}
-	fd.Adopt(func() []int {
+	fd.OpenAll(func() []int {
 		context, errno := C.call_ibv_open_device(listed)
 		if d.context = context; context == nil {
 			err = lacking("ibv_open_device", errno)

@@ -1,4 +1,4 @@
-package rdma
+package spin
 
 import (
 	"testing"
@@ -7,17 +7,17 @@ import (
 )
 
 func TestBackoffTriesEverMoreRarelyAndRecovers(t *testing.T) {
-	var b backoff
+	var b Backoff
 	var tried []int
 	for i := range 4000 {
-		if b.due() {
+		if b.Due() {
 			tried = append(tried, i)
-			b.record(false)
+			b.Record(false)
 		}
 	}
 	assert.Equal(t, []int{0, 1, 3, 7, 15, 31, 63, 127, 255, 511, 1023, 2047, 3072}, tried)
 	b.left.Store(0)
-	b.record(true)
-	b.record(false)
-	assert.True(t, b.due(), "one miss after a success skips nothing")
+	b.Record(true)
+	b.Record(false)
+	assert.True(t, b.Due(), "one miss after a success skips nothing")
 }

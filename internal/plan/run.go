@@ -1,0 +1,123 @@
+package plan
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+
+	"monarch_rdma/internal/fault"
+	"monarch_rdma/internal/route"
+	"monarch_rdma/internal/transfer"
+	"monarch_rdma/internal/transport"
+	"monarch_rdma/internal/wire"
+)
+
+// Run is one run of a batch. The zero value is ready to start, once.
+type Run struct {
+	// Tracker, if not nil, follows each block. It has to be set before Start.
+	Tracker *Tracker
+
+	transfer   *transfer.Transfer
+	first      attempt // room for the usual case, which so allocates nothing
+	firstTaken atomic.Bool
+}
+
+// Start starts every block of a batch on the routes allowed, as work of t. It never waits for
+// an owner, though a small copy may be done when it returns. If t has been aborted, the blocks
+// fail and nothing is sent. The caller has a hold on t, and may change the batch afterwards.
+func (r *Run) Start(t *transfer.Transfer, b *Batch, allowed wire.Routes) {
+	r.transfer = t
+	t.Progress().Total.Add(int64(b.size))
+	r.Tracker.expect(b)
+	if len(b.first.ops) > 0 {
+		r.dispatch(b.first, route.Choice{Offers: b.first.offers, Allowed: allowed}, 0)
+	}
+	for _, g := range b.others {
+		r.dispatch(g, route.Choice{Offers: g.offers, Allowed: allowed}, 0)
+	}
+	for i := range b.staged {
+		r.stage(&b.staged[i])
+	}
+}
+
+// dispatch starts a group on its best route, and connects that in the background if need be.
+// retries is how many connections these operations have lost. The caller has a hold.
+func (r *Run) dispatch(g group, c route.Choice, retries int) {
+	if chosen, conn := g.routes.Best(c); conn != nil {
+		r.launch(g, c, retries, chosen, conn)
+		return
+	}
+	r.transfer.Spawn(func(ctx context.Context) []fault.Failure {
+		ctx, stop := r.Tracker.interruptible(ctx, g.ops...)
+		defer stop()
+		err := context.Cause(ctx)
+		if err == nil {
+			var chosen wire.Routes
+			var conn transport.Conn
+			if chosen, conn, err = g.routes.Connect(ctx, c); err == nil {
+				r.launch(g, c, retries, chosen, conn)
+				return nil
+			}
+		}
+		if errors.Is(err, errInterrupted) {
+			return r.resume(g, c, retries)
+		}
+		return r.failAll(g, err)
+	})
+}
+
+// resume dispatches a group again, less its blocks that have been cancelled, whose failures it returns.
+func (r *Run) resume(g group, c route.Choice, retries int) []fault.Failure {
+	g, cancelled := r.Tracker.split(g)
+	if len(g.ops) > 0 {
+		r.dispatch(g, c, retries)
+	}
+	return r.failAll(cancelled, context.Canceled)
+}
+
+// failAll ends operations that are on no route.
+func (r *Run) failAll(g group, err error) (failures []fault.Failure) {
+	if len(g.ops) == 0 {
+		return nil
+	}
+	failure := r.transfer.Failure(0, g.kind.String(), g.routes.Peer.Owner, err)
+	for i := range g.ops {
+		failure.Index = g.ops[i].Index
+		failures = append(failures, failure)
+		r.Tracker.settle(failure.Index, g.ops[i].Remote.Size, failure.Err)
+	}
+	return failures
+}
+
+// stage moves a tensor through package stage. The caller has a hold.
+func (r *Run) stage(s *stagedTensor) {
+	if s.gpus != (transport.GPUs{}) {
+		s.owner.Routes.Router.NoteStaging(s.job.Kind, func() string { return "its contiguous runs are too short to go directly" })
+	}
+	r.transfer.Spawn(func(ctx context.Context) []fault.Failure {
+		ctx, stop := r.Tracker.interruptible(ctx, s.job.Op)
+		defer stop()
+		index := s.job.Op.Index
+		err := s.owner.stages.Run(ctx, &s.job, &r.transfer.Progress().Done)
+		if err == nil {
+			r.Tracker.settle(index, s.size, nil)
+			return nil
+		}
+		if errors.Is(err, errInterrupted) {
+			err = context.Canceled
+		}
+		failure := r.stagingFailure(index, s.job.Kind, s.owner, err)
+		r.Tracker.settle(index, s.size, failure.Err)
+		return []fault.Failure{failure}
+	})
+}
+
+// stagingFailure describes a block that staging could not move. If one of staging's own copies
+// failed, that failure is used, since it names the route.
+func (r *Run) stagingFailure(index int, kind wire.Kind, owner *Owner, err error) fault.Failure {
+	if failure, ok := errors.AsType[fault.Failure](err); ok {
+		failure.Index = index
+		return failure
+	}
+	return r.transfer.Failure(index, kind.String(), owner.Routes.Peer.Owner, err)
+}
