@@ -85,7 +85,11 @@ func Read(ctx context.Context, gates []Gate, deadline time.Time, read func(*Visi
 			return 0, v.explain(err)
 		}
 		version, failure := gate.Version(v.States), read(v)
-		if failure != nil && (ctx.Err() != nil || fault.KindOf(failure) == fault.Unreachable) {
+		late := ctx.Err() != nil // too late to ask whether it was put out, and so met an update's work
+		if late && (errors.Is(failure, fault.Dropped) || errors.Is(failure, fault.Invalid)) {
+			return 0, context.Cause(ctx)
+		}
+		if failure != nil && (late || fault.KindOf(failure) == fault.Unreachable) {
 			return 0, failure
 		}
 		// A reader that was put out may have read parts of two steps. Or it may have failed
