@@ -67,7 +67,7 @@ type chaos struct {
 
 // TestChaos has processes on mixed routes create, read, write and drop at random,
 // with short timeouts, while they are killed, frozen and cut off. Meanwhile they go
-// through the episodes, one after another. The seed fixes the choices, though not their timing.
+// through the episodes, one after another, and train a model. The seed fixes the choices, though not their timing.
 func TestChaos(t *testing.T) {
 	c := &chaos{T: t, tally: map[string]int{}}
 	for i := range c.actors {
@@ -78,7 +78,7 @@ func TestChaos(t *testing.T) {
 	frozen.freeze()
 
 	// On a slow machine it goes on until everything has happened.
-	expected := []string{"read", "write", "drop", "add", "pull", "freeze", "cut"}
+	expected := []string{"read", "write", "drop", "add", "pull", "freeze", "cut", "model", "model read", "model write"}
 	for _, e := range episodes {
 		expected = append(expected, e.name)
 	}
@@ -87,7 +87,7 @@ func TestChaos(t *testing.T) {
 	goesOn := func() bool {
 		return !t.Failed() && (time.Now().Before(end) || time.Since(end) < patience && c.missing(expected) != nil)
 	}
-	for worker := range uint64(10) {
+	for worker := range uint64(11) {
 		all.Go(func() {
 			random := rand.New(rand.NewPCG(*chaosSeed, worker))
 			for round := 0; goesOn(); round++ {
@@ -100,6 +100,8 @@ func TestChaos(t *testing.T) {
 					if e := episodes[round%len(episodes)]; e.play(c, random) {
 						c.count(e.name)
 					}
+				case 10:
+					c.trainModel(random)
 				default:
 					c.operate(random)
 				}
