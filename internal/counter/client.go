@@ -62,7 +62,7 @@ func (c *Client) Begin(ops []wire.Atomic) *Request {
 	case c.turn <- struct{}{}:
 		r.number()
 		if s := c.current(); s != nil {
-			r.aim(s)
+			r.assign(s)
 			s.TrySend(&r.rest)
 		}
 	default:
@@ -82,7 +82,7 @@ func (r *Request) number() {
 	r.message.ID = r.client.lastID
 }
 
-func (r *Request) aim(s *link.Stream) {
+func (r *Request) assign(s *link.Stream) {
 	if r.stream, r.sentIn = s, s.Epoch; r.firstSent.IsZero() {
 		r.firstSent = time.Now()
 	}
@@ -137,7 +137,7 @@ func (r *Request) exchange(ctx context.Context) (_ []byte, err error) {
 	}
 	defer func() {
 		if err != nil && !r.firstSent.IsZero() { // it may yet be applied, and is then a stale write
-			c.peer.Spoil(r.sentIn)
+			c.peer.EndEpoch(r.sentIn)
 		}
 		<-c.turn
 	}()
@@ -174,10 +174,10 @@ func (r *Request) connect(ctx context.Context, backoff *link.Backoff) (err error
 		s.CloseOnHangup()
 		c.stream.Store(s)
 	}
-	if !r.firstSent.IsZero() && time.Since(r.firstSent) > memory/2 {
+	if !r.firstSent.IsZero() && time.Since(r.firstSent) > replyRetention/2 {
 		return fault.Errorf(fault.Unreachable, "lost touch with %s, which may or may not have applied it", c.peer.Owner)
 	}
-	r.aim(s)
+	r.assign(s)
 	return nil
 }
 

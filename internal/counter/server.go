@@ -38,9 +38,9 @@ func Store(dst []byte, gpu *cuda.Device, old int64) error {
 // NewWord returns the memory for a counter.
 func NewWord() []byte { return unsafe.Slice((*byte)(unsafe.Pointer(new(atomic.Int64))), WordSize) }
 
-// memory is how long an owner knows a silent holder's last request. The holder
+// replyRetention is how long an owner remembers a silent holder's last request. The holder
 // stops repeating one well before.
-const memory = 10 * time.Minute
+const replyRetention = 10 * time.Minute
 
 // Server is the owner's side.
 type Server struct {
@@ -232,7 +232,7 @@ func (s *Server) AnswerWait(body []byte, reply func(wire.Status, []byte)) (cance
 // Service applies atomics. A holder has one request open at a time, and repeats
 // it after a cut, so remembering the last reply applies each at most once.
 func (s *Server) Service() link.Service {
-	return link.Service{Fenced: true, Tenure: link.Redialled, Serve: func(stream *link.Stream) {
+	return link.Service{Fenced: true, Eviction: link.Redialled, Serve: func(stream *link.Stream) {
 		link.AnswerInTurn(stream, func(request wire.Message) (wire.Status, []byte) {
 			stream.Busy()
 			defer stream.Idle()
@@ -249,7 +249,7 @@ func (s *Server) answerAtomics(message wire.Message) (_ wire.Status, reply []byt
 	s.replying.Lock()
 	defer s.replying.Unlock()
 	switch last := s.last[request.Holder]; {
-	case message.ID < last.id: // held up in the network, and long given up
+	case message.ID < last.id: // an old request that was delayed in the network
 		return wire.BadRequest, nil
 	case message.ID == last.id:
 		return wire.OK, last.reply
@@ -259,7 +259,7 @@ func (s *Server) answerAtomics(message wire.Message) (_ wire.Status, reply []byt
 		old, status := s.Apply(&request.All[i])
 		reply, applied = wire.AppendValue(append(reply, byte(status)), old), applied || status == wire.OK
 	}
-	if applied { // so that it takes a key to be remembered
+	if applied { // so that a peer with no key cannot fill the table
 		s.remember(request.Holder, lastRequest{message.ID, reply, time.Now()})
 	}
 	return wire.OK, reply
@@ -267,7 +267,7 @@ func (s *Server) answerAtomics(message wire.Message) (_ wire.Status, reply []byt
 
 func (s *Server) remember(holder wire.HolderID, last lastRequest) {
 	if s.last[holder] = last; len(s.last) > s.sweepAt {
-		maps.DeleteFunc(s.last, func(_ wire.HolderID, old lastRequest) bool { return last.when.Sub(old.when) > memory })
+		maps.DeleteFunc(s.last, func(_ wire.HolderID, old lastRequest) bool { return last.when.Sub(old.when) > replyRetention })
 		s.sweepAt = 2*len(s.last) + 64
 	}
 }

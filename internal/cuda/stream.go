@@ -37,7 +37,7 @@ func (d *Device) Batch(f func(*Queue)) error {
 // Copy is a batch of one.
 func (d *Device) Copy(dst, src []byte) error { return d.Batch(func(q *Queue) { q.Copy(dst, src) }) }
 
-// Copy is the builtin's twin for memory of which one side, or both, is on a GPU.
+// Copy queues a copy of memory of which one side, or both, is on a GPU.
 func (q *Queue) Copy(dst, src []byte) {
 	if size := min(len(dst), len(src)); size > 0 && q.err == nil {
 		q.kept = append(q.kept, dst, src)

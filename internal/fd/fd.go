@@ -14,15 +14,15 @@ package fd
 #include <unistd.h>
 
 // A semaphore, since a goroutine may unlock on another thread than it locked.
-static sem_t gate;
+static sem_t fork_lock;
 static char *ours;
 static int capacity;
 
 static void enter(void) {
-	while (sem_wait(&gate) && errno == EINTR) {}
+	while (sem_wait(&fork_lock) && errno == EINTR) {}
 }
 
-static void leave(void) { sem_post(&gate); }
+static void leave(void) { sem_post(&fork_lock); }
 
 static void in_child(void) {
 	for (int fd = 0; fd < capacity; fd++) {
@@ -32,7 +32,7 @@ static void in_child(void) {
 }
 
 static void set_up(void) {
-	sem_init(&gate, 0, 1);
+	sem_init(&fork_lock, 0, 1);
 	pthread_atfork(enter, leave, in_child);
 }
 
@@ -61,7 +61,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// mu queues goroutines in Go, so that at most one thread waits at the gate.
+// mu queues goroutines in Go, so that at most one thread waits on the semaphore.
 var mu sync.Mutex
 
 func init() { C.set_up() }

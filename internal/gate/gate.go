@@ -199,7 +199,7 @@ func (p *Place) Start() bool {
 	return p.started
 }
 
-// Commit ends an update that has started. For one from afar, writes is the new
+// Commit ends an update that has started. For a holder's update, writes is the new
 // [wire.Mark.Writes], or zero for the next. Any other place just leaves.
 func (p *Place) Commit(writes int64) wire.GateState { return p.leave(true, writes) }
 

@@ -8,7 +8,7 @@ import (
 )
 
 // needsMarks reports whether a rank's version may equal that of a rank at another step: an
-// update has failed, has had the owner's own number, or has come after one from afar.
+// update has failed, has had the owner's own number, or has come after a holder's write.
 //
 // Until then ranks are matched by version, so that some may be written while others step.
 func needsMarks(s wire.Stamp) bool {

@@ -35,13 +35,13 @@ func (l *Latch) Set() {
 	}
 }
 
-// spinSpell is how long Wait stays awake.
-const spinSpell = 50 * time.Microsecond
+// spinTime is how long Wait stays awake.
+const spinTime = 50 * time.Microsecond
 
 // Wait blocks this thread until Set, for limit at most.
 func (l *Latch) Wait(limit time.Duration) {
 	start := time.Now()
-	for spin.Until(min(limit, spinSpell), l.IsSet); !l.IsSet(); {
+	for spin.Until(min(limit, spinTime), l.IsSet); !l.IsSet(); {
 		waited := time.Since(start)
 		if waited >= limit {
 			return

@@ -52,7 +52,7 @@ func (a *attempt) run(ctx context.Context) error {
 	s, err := a.connect(connecting)
 	if err != nil {
 		if connecting.Err() != nil {
-			// A unix socket answers at once, and a timer is not this late, unless this process was held up.
+			// A timeout on a unix socket, or one that fires this late, means that this process was not running.
 			a.stalled = ctx.Err() == nil && (a.address == unixName || time.Since(start) > connectTimeout+time.Second/2)
 			return errNoAnswer
 		}

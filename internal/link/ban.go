@@ -31,7 +31,7 @@ func (l *Listener) ban(holder wire.HolderID) {
 	l.fence(holder, math.MaxUint64)
 }
 
-// banned has to be asked after a stream is enrolled, so that a ban either ends the stream or is seen.
+// banned has to be asked after a stream is registered, so that a ban either ends the stream or is seen.
 func (l *Listener) banned(holder wire.HolderID) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -12,13 +12,13 @@ import (
 	"monarch_rdma/internal/wire"
 )
 
-// Tenure says what an owner that is short of descriptors may do with a service's streams.
-type Tenure uint8
+// Eviction says what an owner that is short of descriptors may do with a service's streams.
+type Eviction uint8
 
-// The tenures.
+// The policies.
 const (
 	// Kept streams are always admitted, and never taken back.
-	Kept Tenure = iota
+	Kept Eviction = iota
 	// Optional streams are never taken back. A new one may be turned away, and its
 	// holder then goes by another route.
 	Optional
@@ -105,10 +105,10 @@ func (b *budget) add(s *Stream) bool {
 }
 
 // admit reports whether there is room for a stream that has said what it is for.
-func (b *budget) admit(s *Stream, tenure Tenure) bool {
+func (b *budget) admit(s *Stream, eviction Eviction) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	switch tenure {
+	switch eviction {
 	case Optional:
 		if b.optional >= fd.Limit()/8*5 {
 			return false

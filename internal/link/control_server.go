@@ -25,7 +25,7 @@ type Handler func(body []byte, reply func(wire.Status, []byte)) (cancel func() b
 // Control is the service that answers [Peer.Call]. A request that waits costs no
 // goroutine, and never keeps a later one from being read.
 func Control(handlers map[wire.Method]Handler) Service {
-	return Service{Tenure: Redialled, Serve: func(s *Stream) {
+	return Service{Eviction: Redialled, Serve: func(s *Stream) {
 		c := &controlSession{stream: s, handlers: handlers, open: map[uint64]*openRequest{}}
 		c.sent.L = &c.mu
 		defer c.end()

@@ -22,9 +22,9 @@ const (
 const (
 	// headStart is how long the likeliest address runs alone.
 	headStart = 200 * time.Millisecond
-	// lastCall is how long the other addresses have to answer once the likeliest
+	// refusalGrace is how long the other addresses have to answer once the likeliest
 	// has refused: enough for a cloned machine that only seems to be this one.
-	lastCall = 500 * time.Millisecond
+	refusalGrace = 500 * time.Millisecond
 )
 
 // Dial opens a stream to the owner, in the current epoch.
@@ -80,9 +80,9 @@ func (p *Peer) attempts(service wire.Service, paths Paths) (attempts []*attempt)
 	locals := slices.Concat(p.laterLocals, []string{p.Owner.Local})
 	addresses := slices.Concat(p.laterAddresses, p.Owner.Addresses)
 	p.mu.Unlock()
-	// A known address that is not local shows that the site was only a clone.
-	// Where it is not, a missing unix socket tells of an exit, whoever has taken
-	// the port since.
+	// An owner that has answered at a remote address is on a clone of this machine, whatever
+	// its site says. For one that is really here, a missing unix socket proves that it has
+	// exited, even if another process has taken its port since.
 	local := p.SameSite() && (known == "" || slices.Contains(locals, known))
 	if paths == UnixPath || local && (paths == AnyPath || !unixSocketExists(p.Owner.Instance)) {
 		add(unixName, true)
@@ -134,7 +134,7 @@ func race(ctx context.Context, attempts []*attempt) (winner *attempt) {
 		case a.likely:
 			close(othersMay)
 			if a.absent() {
-				defer time.AfterFunc(lastCall, stop).Stop()
+				defer time.AfterFunc(refusalGrace, stop).Stop()
 			}
 		}
 	}

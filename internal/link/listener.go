@@ -22,9 +22,9 @@ import (
 const (
 	// helloTimeout is how long a connection may take to say what it wants.
 	helloTimeout = 5 * time.Second
-	// Past maxStrangers that have not, or a quarter of the process's descriptors, the
-	// oldest is shown out. A real holder that this catches calls again.
-	maxStrangers = 256
+	// When more than maxHandshakes connections, or a quarter of the process's descriptors, have
+	// yet to say hello, the oldest is closed. If it was a real holder's, that dials again.
+	maxHandshakes = 256
 )
 
 // A Service serves the streams of one kind.
@@ -34,11 +34,11 @@ type Service struct {
 	// Fenced is set if the streams carry writes. A holder's new epoch shuts its
 	// older ones down, and is acknowledged only after Serve has returned.
 	Fenced bool
-	// Tenure says whether the streams give way when descriptors are short.
-	Tenure Tenure
+	// Eviction says whether the streams give way when descriptors are short.
+	Eviction Eviction
 }
 
-// Listener is an owner's one door, on TCP and on a unix socket.
+// Listener accepts all of an owner's streams, on TCP and on a unix socket.
 type Listener struct {
 	owner    *wire.Owner
 	alias    wire.Alias
@@ -49,10 +49,10 @@ type Listener struct {
 	running  sync.WaitGroup
 	budget   *budget
 
-	mu        sync.Mutex
-	strangers list.List // of *Stream, oldest first
-	fenced    map[wire.HolderID]map[*Stream]chan struct{}
-	bans      bans
+	mu         sync.Mutex
+	handshakes list.List // of *Stream, oldest first
+	fenced     map[wire.HolderID]map[*Stream]chan struct{}
+	bans       bans
 }
 
 // Listen opens a listener under a new identity, and starts serving.
@@ -152,7 +152,7 @@ func (l *Listener) serve(s *Stream) {
 		welcome.Verdict = wire.NoService
 	default:
 		if service.Fenced {
-			defer l.enrol(hello.Holder, s)()
+			defer l.register(hello.Holder, s)()
 			if l.banned(hello.Holder) {
 				welcome.Verdict = wire.NoService
 			}
@@ -160,7 +160,7 @@ func (l *Listener) serve(s *Stream) {
 		l.fence(hello.Holder, hello.Epoch)
 	}
 	// A stream that there is no room for is still welcomed: a holder would take a refusal as final.
-	if _, err := s.Write(welcome.Append(nil)); err == nil && welcome.Verdict == wire.Accepted && l.budget.admit(s, service.Tenure) {
+	if _, err := s.Write(welcome.Append(nil)); err == nil && welcome.Verdict == wire.Accepted && l.budget.admit(s, service.Eviction) {
 		service.Serve(s)
 	}
 }
@@ -168,15 +168,15 @@ func (l *Listener) serve(s *Stream) {
 func (l *Listener) awaitHello(s *Stream) (wire.Hello, error) {
 	defer time.AfterFunc(helloTimeout, s.Shutdown).Stop()
 	l.mu.Lock()
-	place := l.strangers.PushBack(s)
-	if l.strangers.Len() > min(maxStrangers, max(fd.Limit()/4, 1)) {
-		l.strangers.Remove(l.strangers.Front()).(*Stream).Shutdown()
+	place := l.handshakes.PushBack(s)
+	if l.handshakes.Len() > min(maxHandshakes, max(fd.Limit()/4, 1)) {
+		l.handshakes.Remove(l.handshakes.Front()).(*Stream).Shutdown()
 	}
 	l.mu.Unlock()
 	defer func() {
 		l.mu.Lock()
 		defer l.mu.Unlock()
-		l.strangers.Remove(place)
+		l.handshakes.Remove(place)
 	}()
 
 	first := make([]byte, 1)
@@ -192,8 +192,8 @@ func (l *Listener) awaitHello(s *Stream) (wire.Hello, error) {
 	return wire.ReadHello(io.MultiReader(bytes.NewReader(first), s))
 }
 
-// enrol makes a stream subject to its holder's later epochs, until leave.
-func (l *Listener) enrol(holder wire.HolderID, s *Stream) (leave func()) {
+// register makes a stream subject to its holder's later epochs, until leave.
+func (l *Listener) register(holder wire.HolderID, s *Stream) (leave func()) {
 	left := make(chan struct{})
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -10,7 +10,7 @@ import (
 	"monarch_rdma/internal/wire"
 )
 
-// Peer is one holder's standing with one owner.
+// Peer is an owner as one holder knows it: its addresses, the epoch and the control stream.
 type Peer struct {
 	// Owner is from the first handle met. See [Peer.Learn] for the others.
 	Owner *wire.Owner
@@ -54,9 +54,9 @@ func (p *Peer) SameSite() bool { return p.site == p.Owner.Site }
 // Epoch returns the current epoch. Streams of an earlier one carry nothing new.
 func (p *Peer) Epoch() uint64 { return p.epoch.Load() }
 
-// Spoil records that a write sent in the given epoch may yet land. It must be
-// called before that write is reported as failed, or sent again.
-func (p *Peer) Spoil(epoch uint64) { p.epoch.CompareAndSwap(epoch, epoch+1) }
+// EndEpoch starts a new epoch, unless the given one is over, because a write sent in it may
+// yet land. It must be called before that write is reported as failed, or sent again.
+func (p *Peer) EndEpoch(epoch uint64) { p.epoch.CompareAndSwap(epoch, epoch+1) }
 
 // Fenced reports whether no failed write can land any more.
 func (p *Peer) Fenced() bool { return p.acknowledged.Load() >= p.epoch.Load() }

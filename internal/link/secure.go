@@ -127,12 +127,12 @@ func (c *secure) Send(v *sock.Vector) error {
 }
 
 func (c *secure) Receive(v *sock.Vector) error {
-	if c.plain == nil { // only a stream that carries payload earns the buffers
-		c.wire.in = bufio.NewReaderSize(eager{c.wire.socket}, sock.StagingSize)
-		c.plain = bufio.NewReaderSize(c.conn, sock.StagingSize)
+	if c.plain == nil { // only a stream that carries payload is worth buffering
+		c.wire.in = bufio.NewReaderSize(eager{c.wire.socket}, sock.BounceSize)
+		c.plain = bufio.NewReaderSize(c.conn, sock.BounceSize)
 	}
 	for !v.Done() {
-		p, err := c.plain.Peek(v.Left(sock.StagingSize))
+		p, err := c.plain.Peek(v.Left(sock.BounceSize))
 		if err != nil {
 			return err
 		}

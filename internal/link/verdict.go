@@ -15,7 +15,7 @@ import (
 // counts: never silence, nor an ICMP error.
 var ErrGone = errors.New("it has exited")
 
-// explain turns a lost race into one error, and says whether it is final.
+// explain turns the attempts of a failed dial into one error, and says whether it is final.
 func (p *Peer) explain(attempts []*attempt) (final bool, err error) {
 	var reasons []string
 	var interrupted, silent, refused bool

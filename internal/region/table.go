@@ -13,7 +13,7 @@ import (
 // MaxRegions is how many buffers one owner can have live at once.
 const MaxRegions = 1 << 24
 
-// An Exporter is a transport's way of letting holders at regions.
+// An Exporter gives holders access to regions, as each transport's server does.
 type Exporter interface {
 	// Publish is called before the region's handle exists.
 	Publish(r *Region) error

@@ -1,6 +1,6 @@
 // Package ring is a byte stream between two processes of one host, through
 // shared memory. Each side copies with its own CPU, so the two copies overlap,
-// and neither needs the kernel's leave to touch the other's memory.
+// and neither needs the kernel's permission to touch the other's memory.
 //
 // A unix socket passes the file, wakes a side that has gone to sleep, and tells
 // of the other's end. Nothing in the file is trusted.
@@ -33,8 +33,8 @@ const (
 	fileSize = page + 2*size
 	// longFrame is only reached by a transfer that would not stay in the cache.
 	longFrame = 3 << 20
-	// spinSpell is how long a side waits awake.
-	spinSpell = 100 * time.Microsecond
+	// spinTime is how long a side waits awake.
+	spinTime = 100 * time.Microsecond
 )
 
 // control is one direction's counters, on cache lines of their own.
@@ -147,7 +147,7 @@ func (r *Ring) window(e *end) ([]byte, error) {
 	for ended := false; !r.socket.Down(); {
 		ready := e.ready()
 		if ready == 0 {
-			ready = r.spin(e, spinSpell)
+			ready = r.spin(e, spinTime)
 		}
 		switch at := e.at % size; {
 		case ready > size:
@@ -183,7 +183,7 @@ func (r *Ring) pass(e *end, move func(window []byte) (int, error)) (int, error) 
 	if e.ours.bytes.Store(e.at); e.ours.awaited.Load() != 0 && e.ours.awaited.Swap(0) != 0 {
 		var bell sock.Vector
 		bell.Add([]byte{0})
-		r.socket.TrySend(&bell) // if the socket is full, the peer has bells enough
+		r.socket.TrySend(&bell) // if the socket is full, the peer has wake-ups waiting already
 	}
 	return n, err
 }
@@ -228,7 +228,7 @@ func (r *Ring) TrySend(v *sock.Vector) {
 }
 
 // Expect is [sock.Socket.Expect].
-func (r *Ring) Expect(limit time.Duration) int { return r.await(&r.in, min(limit, spinSpell)) }
+func (r *Ring) Expect(limit time.Duration) int { return r.await(&r.in, min(limit, spinTime)) }
 
 func (r *Ring) await(e *end, limit time.Duration) int {
 	r.inUse.RLock()

@@ -84,7 +84,8 @@ func (c *Client) connect(ctx context.Context) (*link.Caller, error) {
 	return caller, err
 }
 
-// errLostPlace means that an attempt has to start again, through nobody's fault.
+// errLostPlace means that the holder was evicted from a gate, or that what it was reading was
+// replaced. The attempt starts again.
 var errLostPlace = errors.New("the place at the gate was lost")
 
 // retry calls attempt until it has not lost a place or a stream.
@@ -228,7 +229,7 @@ func (v *modelVisit) abandon() {
 		ctx, stop := context.WithTimeout(context.Background(), exitTimeout)
 		defer stop()
 		if _, err := v.exit(ctx, 0); err != nil {
-			v.caller.Close() // the one other way to give it up
+			v.caller.Close() // ending the stream gives the place up too
 		}
 	})
 }

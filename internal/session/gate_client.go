@@ -18,10 +18,10 @@ type gateVisit struct {
 
 	least   wire.Stamp
 	queued  wire.GateState // what the owner said when it queued the place
-	waiting chan gateReply // not nil while the owner has yet to answer an AwaitMethod
+	waiting chan awaited   // not nil while the owner has yet to answer an AwaitMethod
 }
 
-type gateReply struct {
+type awaited struct {
 	state wire.GateState
 	err   error
 }
@@ -34,12 +34,12 @@ func (v *gateVisit) dial(ctx context.Context) error {
 	return err
 }
 
-func askStanding(ctx context.Context, caller *link.Caller, method wire.Method, body []byte) (wire.GateState, error) {
+func askGate(ctx context.Context, caller *link.Caller, method wire.Method, body []byte) (wire.GateState, error) {
 	reply, err := caller.Call(ctx, method, body)
 	if err != nil {
 		return wire.GateState{}, err
 	}
-	s, err := wire.ParseStanding(reply)
+	s, err := wire.ParseGateReply(reply)
 	state := wire.GateState{Next: wire.Stamp{Version: s.Version}, Inside: s.Inside}
 	if s.Inside {
 		state.Committed = state.Next
@@ -58,14 +58,14 @@ func (v *gateVisit) enter(ctx context.Context, request wire.Enter) (state wire.G
 	}
 	if v.waiting == nil {
 		wait := wire.Wait{Counter: v.versions, AtLeast: request.Least.Version, Nanoseconds: request.Patience, Write: request.Write}
-		if state, err = askStanding(ctx, v.caller, wire.RequestMethod, wait.Append(nil)); err != nil || state.Inside {
+		if state, err = askGate(ctx, v.caller, wire.RequestMethod, wait.Append(nil)); err != nil || state.Inside {
 			return state, err
 		}
-		caller, replied := v.caller, make(chan gateReply, 1)
+		caller, replied := v.caller, make(chan awaited, 1)
 		v.least, v.queued, v.waiting = request.Least, state, replied
 		panics.Go(func() {
-			state, err := askStanding(context.Background(), caller, wire.AwaitMethod, nil) // which ends with the stream
-			replied <- gateReply{state, err}
+			state, err := askGate(context.Background(), caller, wire.AwaitMethod, nil) // which ends with the stream
+			replied <- awaited{state, err}
 		})
 	}
 	select {
@@ -80,7 +80,7 @@ func (v *gateVisit) enter(ctx context.Context, request wire.Enter) (state wire.G
 }
 
 func (v *gateVisit) start(ctx context.Context) (wire.GateState, error) {
-	return askStanding(ctx, v.caller, wire.BeginMethod, nil)
+	return askGate(ctx, v.caller, wire.BeginMethod, nil)
 }
 
 func (v *gateVisit) exit(ctx context.Context, writes int64) (wire.GateState, error) {
@@ -88,7 +88,7 @@ func (v *gateVisit) exit(ctx context.Context, writes int64) (wire.GateState, err
 		v.abandon()
 		return wire.GateState{}, nil
 	}
-	return askStanding(ctx, v.caller, wire.LeaveMethod, []byte{byte(min(writes, 1))})
+	return askGate(ctx, v.caller, wire.LeaveMethod, []byte{byte(min(writes, 1))})
 }
 
 func (v *gateVisit) abandon() {

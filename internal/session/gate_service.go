@@ -13,7 +13,7 @@ import (
 // only versions, and gives each stream one place at a time, with no deadline.
 func (s *Server) GateService() link.Service {
 	return link.Service{Serve: func(stream *link.Stream) {
-		h := &gateHolder{server: s}
+		h := &gateStream{server: s}
 		link.Answer(stream, map[wire.Method]link.Method{
 			wire.RequestMethod: h.request, wire.AwaitMethod: h.await, wire.BeginMethod: h.begin, wire.LeaveMethod: h.leave,
 		}, 1, 1024)
@@ -24,8 +24,8 @@ func (s *Server) GateService() link.Service {
 	}}
 }
 
-// gateHolder is the owner's end of one such stream. Its methods run one at a time.
-type gateHolder struct {
+// gateStream is the owner's end of one such stream. Its methods run one at a time.
+type gateStream struct {
 	server   *Server
 	rank     *Rank
 	place    *gate.Place
@@ -33,18 +33,18 @@ type gateHolder struct {
 	writing  bool
 }
 
-func (h *gateHolder) quit() {
+func (h *gateStream) quit() {
 	if h.place != nil {
 		h.place.Leave()
 	}
 	h.place, h.writing = nil, false
 }
 
-func standing(version int64, inside bool) (wire.Status, []byte) {
-	return wire.OK, (&wire.Standing{Version: version, Inside: inside}).Append(nil)
+func gateReply(version int64, inside bool) (wire.Status, []byte) {
+	return wire.OK, (&wire.GateReply{Version: version, Inside: inside}).Append(nil)
 }
 
-func (h *gateHolder) request(_ context.Context, body []byte) (wire.Status, []byte) {
+func (h *gateStream) request(_ context.Context, body []byte) (wire.Status, []byte) {
 	request, err := wire.ParseWait(body)
 	if err != nil {
 		return wire.BadRequest, nil
@@ -63,12 +63,12 @@ func (h *gateHolder) request(_ context.Context, body []byte) (wire.Status, []byt
 	}
 	state := h.place.State()
 	if state.Inside {
-		return standing(state.Committed.Version, true)
+		return gateReply(state.Committed.Version, true)
 	}
-	return standing(max(state.Committed.Version+1, request.AtLeast), false)
+	return gateReply(max(state.Committed.Version+1, request.AtLeast), false)
 }
 
-func (h *gateHolder) await(ctx context.Context, _ []byte) (wire.Status, []byte) {
+func (h *gateStream) await(ctx context.Context, _ []byte) (wire.Status, []byte) {
 	if h.place == nil {
 		return wire.BadRequest, nil
 	}
@@ -77,18 +77,18 @@ func (h *gateHolder) await(ctx context.Context, _ []byte) (wire.Status, []byte) 
 		return wire.Unknown, nil
 	}
 	state := h.place.State()
-	return standing(state.Committed.Version, state.Inside)
+	return gateReply(state.Committed.Version, state.Inside)
 }
 
-func (h *gateHolder) begin(context.Context, []byte) (wire.Status, []byte) {
+func (h *gateStream) begin(context.Context, []byte) (wire.Status, []byte) {
 	if h.place == nil {
 		return wire.BadRequest, nil
 	}
 	h.writing = h.place.Start()
-	return standing(h.place.State().Committed.Version, h.writing)
+	return gateReply(h.place.State().Committed.Version, h.writing)
 }
 
-func (h *gateHolder) leave(_ context.Context, body []byte) (wire.Status, []byte) {
+func (h *gateStream) leave(_ context.Context, body []byte) (wire.Status, []byte) {
 	if h.place == nil || len(body) != 1 {
 		return wire.BadRequest, nil
 	}
@@ -99,7 +99,7 @@ func (h *gateHolder) leave(_ context.Context, body []byte) (wire.Status, []byte)
 		state = h.place.Leave()
 	}
 	h.place, h.writing = nil, false
-	return standing(state.Committed.Version, state.Inside)
+	return gateReply(state.Committed.Version, state.Inside)
 }
 
 // Await waits until a place has settled, or ctx has ended. A writer that has waited out

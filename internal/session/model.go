@@ -40,13 +40,13 @@ type Memory struct {
 	Backing *transport.Backing
 }
 
-// Model is a holder's standing with all the ranks of one model. It is safe for concurrent use.
+// Model is a holder's view of all the ranks of one model. It is safe for concurrent use.
 type Model struct {
 	holder Holder
 	latest atomic.Pointer[View]
 }
 
-// View is a model's documents at one time. It is immutable.
+// View is a model's documents, its ranks' tables and outlines, at one time. It is immutable.
 type View struct {
 	wire.Model
 	Merged *model.Merged

@@ -46,7 +46,8 @@ type Result struct {
 	Warnings []string
 }
 
-// Plan checks a request against the latest documents. See [Plan.fixed].
+// Plan checks a request against the latest documents. With fixed, a run fails with [ErrChanged]
+// once the model has other keys, shapes or dtypes.
 func (m *Model) Plan(request model.Request, memory []Memory, fixed bool) (*Plan, error) {
 	p, view := &Plan{model: m, request: request, memory: memory, turn: make(chan struct{}, 1)}, m.Latest()
 	if fixed {

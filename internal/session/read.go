@@ -107,7 +107,7 @@ func Read(ctx context.Context, gates []Gate, deadline time.Time, read func(*Visi
 const (
 	// round is how long a reader waits at the gates before it compares them again.
 	round = 200 * time.Millisecond
-	// maxRounds is the most that it stays inside some gates while it waits at others.
+	// maxRounds is the most rounds that it stays inside some gates while it waits at others.
 	maxRounds = 10
 	// longWait is how long it waits at one gate while it is inside none.
 	longWait = time.Second
@@ -206,7 +206,7 @@ func (v *Visits) gather(ctx context.Context, target *wire.Stamp, rounds int, lag
 		case newest != *target && len(v.gates) > 1:
 			*target, wait, keep = newest, 0, false
 			continue
-		case v.allInside(): // which no honest owners can be, at one target and without agreeing
+		case v.allInside(): // correct owners agree once all have let the reader in at one target
 			return false, fmt.Errorf("%w: a gate let a reader in too early", wire.ErrProtocol)
 		case slices.ContainsFunc(v.States, func(s wire.GateState) bool { return s.Inside }):
 			if rounds--; rounds < 0 {

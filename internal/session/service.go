@@ -21,8 +21,8 @@ const (
 
 // Service is the model service. A stream's places end with it, so a holder that dies lets go at once.
 func (s *Server) Service() link.Service {
-	return link.Service{Tenure: link.Redialled, Serve: func(stream *link.Stream) {
-		h := &holder{server: s, stream: stream, places: map[int64]*place{}}
+	return link.Service{Eviction: link.Redialled, Serve: func(stream *link.Stream) {
+		h := &modelStream{server: s, stream: stream, places: map[int64]*place{}}
 		h.ctx, h.hangUp = context.WithCancel(context.Background())
 		defer h.end()
 		for {
@@ -35,9 +35,9 @@ func (s *Server) Service() link.Service {
 	}}
 }
 
-// holder is the owner's end of one stream. Requests take effect in order, and only their
+// modelStream is the owner's end of one stream. Requests take effect in order, and only their
 // replies may wait.
-type holder struct {
+type modelStream struct {
 	server  *Server
 	stream  *link.Stream
 	ctx     context.Context // ends with the stream
@@ -56,15 +56,15 @@ type place struct {
 	rank    *Rank
 	request wire.Enter
 	timers  []*time.Timer
-	writing bool // guarded by holder.mu
+	writing bool // guarded by modelStream.mu
 }
 
-// A replier works a reply out.
+// A replier computes a reply, without the lock. It may wait.
 type replier func() (wire.Status, []byte)
 
 func refuse(status wire.Status) replier { return func() (wire.Status, []byte) { return status, nil } }
 
-func (h *holder) answer(request wire.Message) {
+func (h *modelStream) answer(request wire.Message) {
 	h.mu.Lock()
 	h.stream.Busy()
 	reply, slow := refuse(wire.TooMany), false
@@ -93,14 +93,14 @@ func (h *holder) answer(request wire.Message) {
 	})
 }
 
-func (h *holder) noteIdle() {
+func (h *modelStream) noteIdle() {
 	if h.unanswered == 0 && len(h.places) == 0 {
 		h.stream.Idle()
 	}
 }
 
 // apply is called with mu held. slow says that the reply may take a while.
-func (h *holder) apply(method wire.Method, body []byte) (reply replier, slow bool) {
+func (h *modelStream) apply(method wire.Method, body []byte) (reply replier, slow bool) {
 	switch method {
 	case wire.EnterMethod:
 		if request, err := wire.ParseEnter(body); err == nil {
@@ -132,7 +132,7 @@ func (h *holder) apply(method wire.Method, body []byte) (reply replier, slow boo
 	return refuse(wire.BadRequest), false
 }
 
-func (h *holder) withRank(versions *wire.Range, f func(*Rank) (wire.Status, []byte)) replier {
+func (h *modelStream) withRank(versions *wire.Range, f func(*Rank) (wire.Status, []byte)) replier {
 	r := h.server.Find(versions)
 	if r == nil {
 		return refuse(wire.Unknown)
@@ -140,7 +140,7 @@ func (h *holder) withRank(versions *wire.Range, f func(*Rank) (wire.Status, []by
 	return func() (wire.Status, []byte) { return f(r) }
 }
 
-func (h *holder) enter(request wire.Enter) (reply replier, slow bool) {
+func (h *modelStream) enter(request wire.Enter) (reply replier, slow bool) {
 	rank, p := h.server.Find(&request.Gate), h.places[request.Place]
 	switch {
 	case rank == nil:
@@ -193,7 +193,7 @@ func (p *place) serves(least wire.Stamp) bool {
 }
 
 // add takes a new place, which lasts until its holder's deadline at most.
-func (h *holder) add(rank *Rank, request wire.Enter) *place {
+func (h *modelStream) add(rank *Rank, request wire.Enter) *place {
 	p := &place{rank: rank, request: request}
 	h.places[request.Place] = p
 	after := func(nanoseconds int64, f func()) {
@@ -211,7 +211,7 @@ func (h *holder) add(rank *Rank, request wire.Enter) *place {
 	return p
 }
 
-func (h *holder) expire(p *place) {
+func (h *modelStream) expire(p *place) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	switch {
@@ -220,11 +220,11 @@ func (h *holder) expire(p *place) {
 		h.remove(p).Leave()
 		h.noteIdle()
 	case p.request.Disposable:
-		h.stream.Shutdown() // end fences it
+		h.stream.Shutdown() // modelStream.end then bans the writer
 	}
 }
 
-func (h *holder) remove(p *place) *place {
+func (h *modelStream) remove(p *place) *place {
 	delete(h.places, p.request.Place)
 	for _, timer := range p.timers {
 		timer.Stop()
@@ -232,7 +232,7 @@ func (h *holder) remove(p *place) *place {
 	return p
 }
 
-func (h *holder) start(p *place) replier {
+func (h *modelStream) start(p *place) replier {
 	if p == nil { // its deadline has passed
 		return func() (wire.Status, []byte) { return wire.OK, new(wire.GateState).Append(nil) }
 	}
@@ -240,7 +240,7 @@ func (h *holder) start(p *place) replier {
 	return func() (wire.Status, []byte) { return p.rank.describe(p.State()) }
 }
 
-func (h *holder) exit(request wire.Exit) replier {
+func (h *modelStream) exit(request wire.Exit) replier {
 	var state wire.GateState
 	switch p := h.places[request.Place]; {
 	case p == nil:
@@ -254,7 +254,7 @@ func (h *holder) exit(request wire.Exit) replier {
 	return func() (wire.Status, []byte) { return wire.OK, state.Append(nil) }
 }
 
-func (h *holder) digest(p *place, entries []int64) replier {
+func (h *modelStream) digest(p *place, entries []int64) replier {
 	return func() (_ wire.Status, hashes []byte) {
 		for _, entry := range entries {
 			if p == nil || h.ctx.Err() != nil {
@@ -275,7 +275,7 @@ func (h *holder) digest(p *place, entries []int64) replier {
 }
 
 // end gives up every place. A writer's gate stays shut until its writes can no longer land.
-func (h *holder) end() {
+func (h *modelStream) end() {
 	h.hangUp()
 	h.stream.Shutdown()
 	h.later.Wait()

@@ -92,9 +92,9 @@ const silence = 5 * time.Second
 
 // tune readies a connected socket for transfers.
 func tune(fd int) error {
-	spell := unix.NsecToTimeval(threadSpell.Nanoseconds())
+	timeout := unix.NsecToTimeval(parkAfter.Nanoseconds())
 	for _, option := range []int{unix.SO_RCVTIMEO, unix.SO_SNDTIMEO} {
-		if err := unix.SetsockoptTimeval(fd, unix.SOL_SOCKET, option, &spell); err != nil {
+		if err := unix.SetsockoptTimeval(fd, unix.SOL_SOCKET, option, &timeout); err != nil {
 			return err
 		}
 	}

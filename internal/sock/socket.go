@@ -4,7 +4,7 @@
 // halves a round trip. Only the kernel touches users' memory, so a bad address
 // is an error and never a signal. And a forked child inherits nothing.
 //
-// A wait that outlasts a short spell parks its goroutine and frees its thread.
+// A wait that outlasts parkAfter parks its goroutine and frees its thread.
 package sock
 
 import (
@@ -21,8 +21,8 @@ import (
 	"monarch_rdma/internal/spin"
 )
 
-// threadSpell is how long a transfer waits in the kernel before it parks.
-const threadSpell = 20 * time.Millisecond
+// parkAfter is how long a transfer waits in the kernel before it parks.
+const parkAfter = 20 * time.Millisecond
 
 // Socket is a listening or connected stream socket. One goroutine may read
 // while another writes, and any may call Shutdown or Close.
@@ -98,7 +98,7 @@ func (s *Socket) Write(p []byte) (int, error) {
 func (s *Socket) AwaitHangup() {
 	for !s.ready(unix.POLLRDHUP, 0) {
 		if s.park(unix.EPOLLRDHUP) != nil && !s.down.Load() {
-			time.Sleep(threadSpell) // epoll is out of memory, and an early return would end leases
+			time.Sleep(parkAfter) // epoll is out of memory, and an early return would end leases
 		}
 	}
 }
@@ -114,15 +114,15 @@ func (s *Socket) ready(events int16, wait time.Duration) (ready bool) {
 	return ready || err != nil
 }
 
-// spinSpell is how long Expect stays awake.
-const spinSpell = 50 * time.Microsecond
+// spinTime is how long Expect stays awake.
+const spinTime = 50 * time.Microsecond
 
 // Expect waits up to limit for input, on this thread, and returns how many
 // bytes can be read without waiting.
 func (s *Socket) Expect(limit time.Duration) (n int) {
 	start := time.Now()
-	if !spin.Until(min(limit, spinSpell), func() bool { return s.ready(unix.POLLIN, 0) }) {
-		if left := limit - time.Since(start); limit <= spinSpell || left <= 0 || !s.ready(unix.POLLIN, left) {
+	if !spin.Until(min(limit, spinTime), func() bool { return s.ready(unix.POLLIN, 0) }) {
+		if left := limit - time.Since(start); limit <= spinTime || left <= 0 || !s.ready(unix.POLLIN, left) {
 			return 0
 		}
 	}

@@ -117,7 +117,7 @@ func (s *Socket) Receive(v *Vector) error {
 	return s.retry(unix.EPOLLIN, func(fd int) error { return v.moveOver(fd, unix.SYS_RECVMSG, unix.MSG_WAITALL) })
 }
 
-// TryReceive is TrySend's twin.
+// TryReceive fills as much of v as it can without waiting.
 func (s *Socket) TryReceive(v *Vector) {
 	_ = s.use(func(fd int) error { return v.moveOver(fd, unix.SYS_RECVMSG, unix.MSG_DONTWAIT) })
 }

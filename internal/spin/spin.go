@@ -13,7 +13,7 @@ import (
 // slept would be woken at once. So after a slow yield, nobody spins for a while.
 const (
 	slowYield = 2000 * time.Microsecond
-	restSpell = 100 * time.Millisecond
+	restTime  = 100 * time.Millisecond
 )
 
 var (
@@ -32,7 +32,7 @@ func Until(limit time.Duration, ready func() bool) bool {
 		before := now
 		Yield()
 		if now = time.Since(epoch); now-before > slowYield {
-			restUntil.Store(int64(now + restSpell))
+			restUntil.Store(int64(now + restTime))
 		}
 		if ready() {
 			return true

@@ -47,17 +47,17 @@ type Client struct {
 	peer *link.Peer
 	move Mover
 	// These bound the memory of both sides. A block of a tensor may go on as batches.
-	blocks, batches seats
+	blocks, batches semaphore
 
 	mu     sync.Mutex
 	idle   []*remoteStage // the longest idle first
 	expiry *time.Timer    // set for the first of them
 }
 
-// seats has room for as much as may be under way at once.
-type seats chan struct{}
+// semaphore bounds how much is under way at once.
+type semaphore chan struct{}
 
-func (s seats) take(ctx context.Context) bool {
+func (s semaphore) take(ctx context.Context) bool {
 	select {
 	case s <- struct{}{}:
 		return true
@@ -66,7 +66,7 @@ func (s seats) take(ctx context.Context) bool {
 	}
 }
 
-func (s seats) give() { <-s }
+func (s semaphore) give() { <-s }
 
 type remoteStage struct {
 	*link.Stream
@@ -78,7 +78,7 @@ type remoteStage struct {
 // NewClient connects nothing yet.
 func NewClient(peer *link.Peer, move Mover) *Client {
 	room := min(transport.Cores+1, 8)
-	return &Client{peer: peer, move: move, blocks: make(seats, room), batches: make(seats, room)}
+	return &Client{peer: peer, move: move, blocks: make(semaphore, room), batches: make(semaphore, room)}
 }
 
 // Close gives back the stages that are not in use.
@@ -172,7 +172,7 @@ func (s *remoteStage) part(offset, size int) wire.Range {
 	return wire.Range{ID: s.whole.ID, Key: s.whole.Key, Offset: uint64(offset), Size: uint64(size)}
 }
 
-// lost takes the error of a move to or from a stage, which is dropped only with its stream.
+// lost reports whether a move to or from a stage failed because the owner took the stage back.
 func lost(err error) bool { return fault.KindOf(err) == fault.Dropped }
 
 func (c *Client) ask(ctx context.Context, s *remoteStage, method wire.Method, body []byte) ([]byte, error) {
@@ -181,7 +181,7 @@ func (c *Client) ask(ctx context.Context, s *remoteStage, method wire.Method, bo
 		return reply.Body, wire.Status(reply.Code).Err()
 	}
 	if method == wire.UnpackMethod || method == wire.ScatterMethod {
-		c.peer.Spoil(s.Epoch)
+		c.peer.EndEpoch(s.Epoch)
 	}
 	return nil, err
 }

@@ -48,11 +48,11 @@ func (r *route) Start(job *transport.Job) {
 		r.Cancel(job)
 		return
 	}
-	seats := r.client.batches
-	size := min(max(job.Size/uint64(cap(seats)), minBatch), wire.StageSize)
-	for range min(int(job.Size/size)+len(job.Ops)/wire.MaxRanges+1, cap(seats)) {
+	slots := r.client.batches
+	size := min(max(job.Size/uint64(cap(slots)), minBatch), wire.StageSize)
+	for range min(int(job.Size/size)+len(job.Ops)/wire.MaxRanges+1, cap(slots)) {
 		panics.Go(func() {
-			for more := true; more && seats.take(ctx); {
+			for more := true; more && slots.take(ctx); {
 				var pieces []transport.Piece
 				if pieces, more = job.Cut(nil, size, wire.MaxRanges); len(pieces) > 0 {
 					if err := r.move(ctx, job, pieces); err != nil {
@@ -60,7 +60,7 @@ func (r *route) Start(job *transport.Job) {
 					}
 					job.Settle(pieces)
 				}
-				seats.give()
+				slots.give()
 			}
 		})
 	}
@@ -124,7 +124,7 @@ func (r *route) moveFromHost(ctx context.Context, job *transport.Job, pieces []t
 		staged = slices.DeleteFunc(staged, func(op transport.Op) bool { return pieces[op.Index].Err != nil || len(op.Local) == 0 })
 		if len(staged) > 0 {
 			for i, failure := range c.move(ctx, job.Kind, job.Offers&s.offers, 0, staged) {
-				if lost(failure) { // which says nothing of the piece's own buffer
+				if lost(failure) { // the stage was dropped, not the piece's buffer
 					return link.ErrHungUp
 				}
 				pieces[i].Err = failure

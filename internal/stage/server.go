@@ -36,11 +36,11 @@ func (s *Server) Open() int { return int(s.open.Load()) }
 // Service starts each stream with a message that has a stage's range as its body
 // and its routes as its id, and then packs and unpacks.
 func (s *Server) Service() link.Service {
-	return link.Service{Fenced: true, Tenure: link.Redialled, Serve: s.serve}
+	return link.Service{Fenced: true, Eviction: link.Redialled, Serve: s.serve}
 }
 
 func (s *Server) serve(stream *link.Stream) {
-	stream.Busy() // for good, since a stage is in use between requests too
+	stream.Busy() // until it ends, since a stage is in use between requests too
 	l := s.pool.borrow(stream)
 	if l == nil {
 		return
@@ -53,7 +53,7 @@ func (s *Server) serve(stream *link.Stream) {
 	}
 	b := takeBuffer()
 	defer b.give()
-	clear(b.bytes) // of what was not meant for this holder
+	clear(b.bytes) // it may still hold another holder's data
 	stage, err := s.regions.Expose(b.bytes, nil, wire.Writable, s.offers(), nil)
 	if err != nil {
 		s.pool.end(l)

@@ -86,7 +86,7 @@ func FuzzFrame(f *testing.F) {
 
 func FuzzWait(f *testing.F) { roundTrips(f, ParseWait, (*Wait).Append, goldenWait) }
 
-func FuzzStanding(f *testing.F) { roundTrips(f, ParseStanding, (*Standing).Append, goldenStanding) }
+func FuzzGateReply(f *testing.F) { roundTrips(f, ParseGateReply, (*GateReply).Append, goldenGateReply) }
 
 func FuzzAtomics(f *testing.F) { roundTrips(f, ParseAtomics, (*Atomics).Append, goldenAtomics) }
 

@@ -121,7 +121,7 @@ func TestVerbsMessagesMatchGolden(t *testing.T) {
 
 var (
 	goldenWait      = unhex(goldenRangeHex + "0300000000000000 e803000000000000 01")
-	goldenStanding  = unhex("0400000000000000 01")
+	goldenGateReply = unhex("0400000000000000 01")
 	goldenAtomics   = unhex("303132333435363738393a3b3c3d3e3f " + goldenRangeHex + "01 ffffffffffffffff 0200000000000000")
 	goldenBlock     = unhex(goldenRangeHex + "04000000 1000000000000000 02 01  02000000 0000000000000000  03000000 f8ffffffffffffff  4000000000000000 0000000000000000")
 	goldenPlacement = unhex("0100000000000000 0020000000000000 0010000000000000 0800000000000000 03")
@@ -137,7 +137,7 @@ func matches[T any](t *testing.T, golden []byte, value T, parse func([]byte) (T,
 
 func TestWorkMessagesMatchGolden(t *testing.T) {
 	matches(t, goldenWait, Wait{goldenRange, 3, 1000, true}, ParseWait, (*Wait).Append)
-	matches(t, goldenStanding, Standing{4, true}, ParseStanding, (*Standing).Append)
+	matches(t, goldenGateReply, GateReply{4, true}, ParseGateReply, (*GateReply).Append)
 	matches(t, goldenAtomics, Atomics{counting(0x30), []Atomic{{goldenRange, true, -1, 2}}}, ParseAtomics, (*Atomics).Append)
 	view := stride.View{Offset: 16, Strides: []int64{0, -8}, Table: []int64{64, 0}}
 	matches(t, goldenBlock, Block{goldenRange, []int64{2, 3}, 4, view}, ParseBlock, (*Block).Append)

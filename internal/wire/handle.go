@@ -65,13 +65,13 @@ const (
 	Memory Routes = 1 << iota
 	Verbs
 	TCP
-	Mapped // the memory route's other way, for memory that holders can map
-	Relay  // and its last, where the kernel refuses direct copies
-	IPC    // its way from one GPU to another
+	Mapped // the memory route, for memory that holders can map
+	Relay  // the memory route where the kernel refuses direct copies
+	IPC    // the memory route from one GPU to another
 	Staged // never offered: a GPU's last resort, which goes on by one of the others
 )
 
-// SameHost is all the ways of what users know as the memory route.
+// SameHost is all the routes that users know as "memory".
 const SameHost = IPC | Mapped | Memory | Relay
 
 // String names a single route as users see it.

@@ -12,10 +12,10 @@ const (
 	AtomicMethod                    // counter service: Atomics, answered by a status and a value each
 	PackMethod                      // stage service: a Block
 	UnpackMethod                    // stage service: a Block
-	RequestMethod                   // gate service: a Wait, answered by a Standing
-	AwaitMethod                     // gate service: nothing, answered by a Standing
-	BeginMethod                     // gate service: nothing, answered by a Standing
-	LeaveMethod                     // gate service: one byte, answered by a Standing
+	RequestMethod                   // gate service: a Wait, answered by a GateReply
+	AwaitMethod                     // gate service: nothing, answered by a GateReply
+	BeginMethod                     // gate service: nothing, answered by a GateReply
+	LeaveMethod                     // gate service: one byte, answered by a GateReply
 	MapMethod                       // mapped service: a Range, answered by a Placement
 )
 
@@ -47,19 +47,19 @@ func ParseWait(b []byte) (Wait, error) {
 	return Wait{ParseRange(r.bytes(RangeSize)), int64(r.u64()), int64(r.u64()), r.u8() != 0}, r.check("wait")
 }
 
-// Standing is where a holder stands at a gate.
-type Standing struct {
+// GateReply is the gate service's answer: a version, and whether the holder has been let in.
+type GateReply struct {
 	Version int64 // the one that it has, or can expect
 	Inside  bool
 }
 
 // Append encodes the standing.
-func (s *Standing) Append(b []byte) []byte { return append(AppendValue(b, s.Version), flag(s.Inside)) }
+func (s *GateReply) Append(b []byte) []byte { return append(AppendValue(b, s.Version), flag(s.Inside)) }
 
-// ParseStanding decodes a standing.
-func ParseStanding(b []byte) (Standing, error) {
+// ParseGateReply decodes one.
+func ParseGateReply(b []byte) (GateReply, error) {
 	r := reader{rest: b}
-	return Standing{int64(r.u64()), r.u8() != 0}, r.check("standing")
+	return GateReply{int64(r.u64()), r.u8() != 0}, r.check("gate reply")
 }
 
 // Atomic adds Operand to a word, or swaps it in if the word equals Compare.

@@ -23,14 +23,14 @@ const (
 // conn copies between one of this process's GPUs and one of an owner's.
 type conn struct {
 	*loans
-	seats chan struct{}
+	slots chan struct{}
 }
 
 // NewDialer returns the holder's side, between two GPUs.
 func NewDialer(gpus transport.GPUs) transport.Dialer {
 	return func(ctx context.Context, peer *link.Peer) (transport.Conn, error) {
-		c := conn{seats: make(chan struct{}, maxBatches)}
-		_, err := peer.DialNear(ctx, wire.IPCService, func(stream *link.Stream) error {
+		c := conn{slots: make(chan struct{}, maxBatches)}
+		_, err := peer.DialLocal(ctx, wire.IPCService, func(stream *link.Stream) error {
 			pid, _, err := stream.Credentials()
 			if err != nil {
 				return err
@@ -106,9 +106,9 @@ func (c conn) Start(job *transport.Job) {
 				return
 			}
 		}
-		for pieces, more := []transport.Piece(nil), true; more; <-c.seats {
+		for pieces, more := []transport.Piece(nil), true; more; <-c.slots {
 			select {
-			case c.seats <- struct{}{}:
+			case c.slots <- struct{}{}:
 			case <-ended:
 				return
 			}

@@ -25,9 +25,9 @@ import (
 	"monarch_rdma/internal/wire"
 )
 
-// A dead holder's socket can close before its GPU has stopped. afterlife is many
+// A dead holder's socket can close before its GPU has stopped. gpuDrainTime is many
 // times its longest batch.
-const afterlife = 500 * time.Millisecond
+const gpuDrainTime = 500 * time.Millisecond
 
 // Server is the owner's side.
 type Server struct {
@@ -102,7 +102,7 @@ func send(stream *link.Stream, code uint8, body []byte) error {
 
 // Service lends buffers.
 func (s *Server) Service() link.Service {
-	return link.Service{Tenure: link.Optional, Serve: func(stream *link.Stream) {
+	return link.Service{Eviction: link.Optional, Serve: func(stream *link.Stream) {
 		holder := &session{stream: stream, lent: map[wire.BufferID]bool{}}
 		if !stream.Unix || !holder.greet() {
 			return
@@ -114,7 +114,7 @@ func (s *Server) Service() link.Service {
 		var owes bool
 		if s.update(func() { owes = len(holder.lent) > 0 }); owes {
 			stream.Shutdown()
-			time.Sleep(afterlife)
+			time.Sleep(gpuDrainTime)
 		}
 		s.update(func() { s.noteAllReturned(holder) })
 	}}

@@ -30,9 +30,9 @@ func (h holder) NewBatch() session.Batch {
 	return batch{action}
 }
 
-// uncuttable is the routes on which a holder that was frozen goes on writing when it
+// unfenceable is the routes on which a holder that was frozen goes on writing when it
 // resumes, whatever its owner has done meanwhile.
-const uncuttable = wire.Memory | wire.Mapped | wire.IPC
+const unfenceable = wire.Memory | wire.Mapped | wire.IPC
 
 func (h holder) Disposable() (session.Holder, func()) {
 	var mu sync.Mutex
@@ -63,7 +63,7 @@ func (b batch) Add(kind wire.Kind, copies []shard.Copy, local session.Memory) er
 		copies = slices.Clone(copies)
 		for i := range copies {
 			narrowed := *copies[i].Buffer
-			narrowed.Offers &^= uncuttable
+			narrowed.Offers &^= unfenceable
 			copies[i].Buffer = &narrowed
 		}
 	}

@@ -44,7 +44,7 @@ func (c *conn) copy(kind wire.Kind, call *call) error {
 }
 
 func (c *conn) move(kind wire.Kind, call *call, todo []leased) error {
-	if c.file == nil || len(todo) != 1 || todo[0].Size > maxFiled {
+	if c.file == nil || len(todo) != 1 || todo[0].Size > maxFileCopy {
 		return c.moveByPid(kind, call, todo)
 	}
 	if c.file.move(kind, &todo[0]) {

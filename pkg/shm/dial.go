@@ -16,16 +16,16 @@ import (
 	"monarch_rdma/internal/wire"
 )
 
-// NewDialers returns the holder's side of the two ways: mapping an owner's
+// NewDialers returns the holder's side of the two routes: mapping an owner's
 // segments, and copying from any of its memory. They share one pool of threads.
 func NewDialers() (mapping, copying transport.Dialer) {
 	copiers := newPool()
-	return newDialer(wire.MappedService, copiers, func() way { return new(Mapped) }),
-		newDialer(wire.MemoryService, copiers, func() way { return new(conn) })
+	return newDialer(wire.MappedService, copiers, func() newConn { return new(mappedConn) }),
+		newDialer(wire.MemoryService, copiers, func() newConn { return new(conn) })
 }
 
-// way is a connection before its handshake.
-type way interface {
+// newConn is a connection before its handshake.
+type newConn interface {
 	transport.Conn
 	open(owner *wire.Owner, stream *link.Stream, copiers *pool)
 	handshake() error
@@ -36,11 +36,11 @@ func (s *session) open(owner *wire.Owner, stream *link.Stream, copiers *pool) {
 	s.owner, s.stream, s.copiers = owner, stream, copiers
 }
 
-func newDialer(service wire.Service, copiers *pool, newWay func() way) transport.Dialer {
+func newDialer(service wire.Service, copiers *pool, create func() newConn) transport.Dialer {
 	return func(ctx context.Context, peer *link.Peer) (transport.Conn, error) {
-		var c way
-		_, err := peer.DialNear(ctx, service, func(stream *link.Stream) error {
-			c = newWay()
+		var c newConn
+		_, err := peer.DialLocal(ctx, service, func(stream *link.Stream) error {
+			c = create()
 			c.open(peer.Owner, stream, copiers)
 			err := c.handshake()
 			if err != nil {

@@ -19,8 +19,8 @@ import (
 	"monarch_rdma/internal/wire"
 )
 
-// Mapped is a holder's mappings of one owner's segments.
-type Mapped struct {
+// mappedConn is a holder's mappings of one owner's segments.
+type mappedConn struct {
 	session
 
 	// These are guarded by inUse.
@@ -30,7 +30,7 @@ type Mapped struct {
 
 	mu      sync.Mutex
 	lastID  uint64
-	asked   map[uint64]*question // nil once the stream has ended
+	asked   map[uint64]*segmentRequest // nil once the stream has ended
 	waiting map[*transport.Job]context.CancelFunc
 	writing sync.Mutex
 }
@@ -47,22 +47,22 @@ type mappedGrant struct {
 	bytes   []byte
 }
 
-// question is a request for one buffer's segment.
-type question struct {
+// segmentRequest is a request for one buffer's segment.
+type segmentRequest struct {
 	buffer   wire.Range
 	answered chan struct{}
 	err      error
 }
 
-func (c *Mapped) handshake() error {
+func (c *mappedConn) handshake() error {
 	c.grants, c.mappings = map[uint32]mappedGrant{}, map[mappingKey][]byte{}
 	c.slots = map[mappingKey]map[uint32]struct{}{}
-	c.asked, c.waiting = map[uint64]*question{}, map[*transport.Job]context.CancelFunc{}
+	c.asked, c.waiting = map[uint64]*segmentRequest{}, map[*transport.Job]context.CancelFunc{}
 	return c.receiveLeases()
 }
 
 // watch reads replies until the stream ends, and then unmaps everything.
-func (c *Mapped) watch() {
+func (c *mappedConn) watch() {
 	for c.receive() == nil {
 		continue
 	}
@@ -77,7 +77,7 @@ func (c *Mapped) watch() {
 	c.asked = nil
 }
 
-func (c *Mapped) unmap(keys ...mappingKey) {
+func (c *mappedConn) unmap(keys ...mappingKey) {
 	c.inUse.Lock()
 	defer c.inUse.Unlock()
 	for _, key := range keys {
@@ -94,7 +94,7 @@ func (c *Mapped) unmap(keys ...mappingKey) {
 	}
 }
 
-func (c *Mapped) receive() error {
+func (c *mappedConn) receive() error {
 	message, err := wire.ReadMessage(c.stream)
 	if err != nil {
 		return err
@@ -119,7 +119,7 @@ func (c *Mapped) receive() error {
 	return nil
 }
 
-func (c *Mapped) accept(buffer wire.Range, body []byte) error {
+func (c *mappedConn) accept(buffer wire.Range, body []byte) error {
 	file, err := c.stream.ReceiveFD()
 	if err != nil {
 		return err
@@ -148,13 +148,13 @@ func (c *Mapped) accept(buffer wire.Range, body []byte) error {
 }
 
 // grant returns a buffer's mapping, if that is known. The caller holds inUse.
-func (c *Mapped) grant(want *wire.Range) (mappedGrant, bool) {
+func (c *mappedConn) grant(want *wire.Range) (mappedGrant, bool) {
 	g, ok := c.grants[want.ID.Slot()]
 	return g, ok && g.id == want.ID && g.key == want.Key
 }
 
 // missing returns the buffers of the operations that are not mapped yet.
-func (c *Mapped) missing(ops []transport.Op) (buffers map[wire.Range]error) {
+func (c *mappedConn) missing(ops []transport.Op) (buffers map[wire.Range]error) {
 	c.inUse.RLock()
 	defer c.inUse.RUnlock()
 	for i := range ops {
@@ -169,14 +169,14 @@ func (c *Mapped) missing(ops []transport.Op) (buffers map[wire.Range]error) {
 }
 
 // Fetch implements [transport.Mapper], in one round trip.
-func (c *Mapped) Fetch(ctx context.Context, ops []transport.Op) map[wire.Range]error {
+func (c *mappedConn) Fetch(ctx context.Context, ops []transport.Op) map[wire.Range]error {
 	buffers := c.missing(ops)
-	var questions []*question
+	var questions []*segmentRequest
 	var requests []byte
 	c.mu.Lock()
 	for buffer := range buffers {
 		if buffers[buffer] = c.gone(); c.asked != nil {
-			q := &question{buffer: buffer, answered: make(chan struct{})}
+			q := &segmentRequest{buffer: buffer, answered: make(chan struct{})}
 			c.lastID++
 			c.asked[c.lastID], questions = q, append(questions, q)
 			requests = (&wire.Message{Code: uint8(wire.MapMethod), ID: c.lastID, Body: buffer.Append(nil)}).Append(requests)
@@ -199,14 +199,14 @@ func (c *Mapped) Fetch(ctx context.Context, ops []transport.Op) map[wire.Range]e
 	return buffers
 }
 
-// mappedJob is what a job that had to ask carries.
+// mappedJob is the state of a job that had to ask the owner for segments.
 type mappedJob struct {
-	*Mapped
+	*mappedConn
 	refused map[wire.Range]error
 }
 
 // Start implements [transport.Conn].
-func (c *Mapped) Start(job *transport.Job) {
+func (c *mappedConn) Start(job *transport.Job) {
 	if c.missing(job.Ops) == nil {
 		c.start(job, c)
 		return
@@ -224,10 +224,10 @@ func (c *Mapped) Start(job *transport.Job) {
 }
 
 // Try implements [transport.Immediate].
-func (c *Mapped) Try(kind wire.Kind, op transport.Op) bool { return try(c, kind, op) }
+func (c *mappedConn) Try(kind wire.Kind, op transport.Op) bool { return try(c, kind, op) }
 
 // Cancel implements [transport.Conn].
-func (c *Mapped) Cancel(job *transport.Job) {
+func (c *mappedConn) Cancel(job *transport.Job) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if cancel := c.waiting[job]; cancel != nil {
@@ -237,9 +237,11 @@ func (c *Mapped) Cancel(job *transport.Job) {
 }
 
 // Help implements [transport.Conn].
-func (c *Mapped) Help(job *transport.Job, limit time.Duration) { c.copiers.help(job, limit) }
+func (c *mappedConn) Help(job *transport.Job, limit time.Duration) { c.copiers.help(job, limit) }
 
-func (c *Mapped) copy(kind wire.Kind, call *call) error { return mappedJob{Mapped: c}.copy(kind, call) }
+func (c *mappedConn) copy(kind wire.Kind, call *call) error {
+	return mappedJob{mappedConn: c}.copy(kind, call)
+}
 
 func (j mappedJob) copy(kind wire.Kind, call *call) error {
 	return j.underLease(call, func(want *wire.Range) (*entry, []byte, uintptr, error) {
@@ -267,7 +269,7 @@ func (j mappedJob) copy(kind wire.Kind, call *call) error {
 
 var errNotMapped = errors.New("not mapped")
 
-func (c *Mapped) check(want *wire.Range, kind wire.Kind) (*entry, []byte, error) {
+func (c *mappedConn) check(want *wire.Range, kind wire.Kind) (*entry, []byte, error) {
 	g, ok := c.grant(want)
 	if !ok {
 		return nil, nil, errNotMapped
@@ -285,7 +287,7 @@ func (c *Mapped) check(want *wire.Range, kind wire.Kind) (*entry, []byte, error)
 }
 
 // Atomic implements [transport.Mapper].
-func (c *Mapped) Atomic(op wire.Atomic) (old int64, applied bool) {
+func (c *mappedConn) Atomic(op wire.Atomic) (old int64, applied bool) {
 	applied = c.withMemory(&op.Word, wire.Write, func(word []byte) bool {
 		if transport.AddressOf(word)%8 != 0 {
 			return false
@@ -298,7 +300,7 @@ func (c *Mapped) Atomic(op wire.Atomic) (old int64, applied bool) {
 
 // withMemory calls f, under a lease, with the owner's bytes of one range, and returns its result.
 // It reports false if the range is not mapped, or does not allow that kind of operation.
-func (c *Mapped) withMemory(want *wire.Range, kind wire.Kind, f func([]byte) bool) bool {
+func (c *mappedConn) withMemory(want *wire.Range, kind wire.Kind, f func([]byte) bool) bool {
 	c.inUse.RLock()
 	defer c.inUse.RUnlock()
 	if c.Broken() {

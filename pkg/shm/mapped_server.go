@@ -17,7 +17,7 @@ import (
 )
 
 // MappedServer is the owner's side for buffers in segments. Holders need no
-// leave to trace the owner: they show a key and are given the segment. So this
+// permission to trace the owner: they show a key and are given the segment. So this
 // directory, which any of them may see, has ids and nothing else.
 type MappedServer struct {
 	*leases
@@ -73,7 +73,7 @@ func (s *MappedServer) Released(r *region.Region) {
 
 // Service hands out segments.
 func (s *MappedServer) Service() link.Service {
-	return link.Service{Tenure: link.Optional, Serve: func(stream *link.Stream) {
+	return link.Service{Eviction: link.Optional, Serve: func(stream *link.Stream) {
 		if !stream.Unix {
 			return
 		}
@@ -104,7 +104,7 @@ func (s *mappedSession) answer() error {
 		return wire.ErrProtocol
 	}
 	want := wire.ParseRange(request.Body)
-	// From before the segment is found, so that word of its freeing comes after.
+	// Lock before finding the segment, so that a message that it was freed follows this reply.
 	s.writing.Lock()
 	defer s.writing.Unlock()
 	placement, file, status := s.place(&wire.Range{ID: want.ID, Key: want.Key})

@@ -11,8 +11,9 @@ import (
 	"monarch_rdma/internal/wire"
 )
 
-// maxFiled is where the file, which copies twice and a page at a time, stops being quicker.
-const maxFiled = 8 << 10
+// maxFileCopy is the largest copy for which /proc/PID/mem, which copies twice and a page at a
+// time, is quicker than process_vm_readv.
+const maxFileCopy = 8 << 10
 
 // A memFile is an owner's /proc/PID/mem. The descriptor is tied to the address space
 // that it was opened on, and reads as empty after an exit or an exec. So a copy

@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	// maxCopiers is past where more threads stop adding memory bandwidth.
+	// More threads than maxCopiers add no memory bandwidth.
 	maxCopiers = 16
 	// A call cannot be interrupted, so maxCall bounds the wait for a timeout or
 	// a drop. Below minCall, another thread costs more than it saves.
@@ -21,40 +21,40 @@ const (
 	tailCall = 512 << 10
 	// longJob is where a destination stops fitting in the cache.
 	longJob = 16 << 20
-	// attention is how long one copier stays awake for the next job.
-	attention = 50 * time.Microsecond
+	// spinTime is how long one copier stays awake for the next job.
+	spinTime = 50 * time.Microsecond
 )
 
-// pool spreads jobs over a fixed number of seats. A seat is taken by a
-// goroutine that lives while there is work, or by a waiter that helps.
+// pool spreads jobs over a bounded number of copiers. A copier is a goroutine that lives
+// while there is work, or a waiter that helps.
 type pool struct {
-	seats int
+	limit int
 
-	mu        sync.Mutex
-	queue     transport.Queue
-	seated    int
-	invited   int // goroutines started that have not yet looked for a seat
-	attending bool
-	added     atomic.Uint64
+	mu       sync.Mutex
+	queue    transport.Queue
+	copying  int
+	starting int // goroutines started that have not yet looked for work
+	spinning bool
+	added    atomic.Uint64
 }
 
-func newPool() *pool { return &pool{seats: min(transport.Cores, maxCopiers)} }
+func newPool() *pool { return &pool{limit: min(transport.Cores, maxCopiers)} }
 
 func (p *pool) add(job *transport.Job) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	seats := p.seats
-	if p.queue.Front() == nil && p.seated == 0 && job.Size <= maxCall {
-		seats = max(seats-1, 1) // the last is left for its waiter, who is awake already
+	limit := p.limit
+	if p.queue.Front() == nil && p.copying == 0 && job.Size <= maxCall {
+		limit = max(limit-1, 1) // leave room for the job's waiter, which is awake already
 	}
 	p.queue.Push(job)
 	p.added.Add(1)
-	p.invite(max(int(job.Size/minCall), len(job.Ops)/128, 1), seats)
+	p.startCopiers(max(int(job.Size/minCall), len(job.Ops)/128, 1), limit)
 }
 
-func (p *pool) invite(copiers, seats int) {
-	for ; copiers > 0 && p.seated+p.invited < seats; copiers-- {
-		p.invited++
+func (p *pool) startCopiers(copiers, limit int) {
+	for ; copiers > 0 && p.copying+p.starting < limit; copiers-- {
+		p.starting++
 		panics.Go(p.work)
 	}
 }
@@ -62,64 +62,64 @@ func (p *pool) invite(copiers, seats int) {
 func (p *pool) work() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for more := true; more; more = p.attend() {
-		p.invited--
-		p.sit(p.queue.Front)
+	for more := true; more; more = p.spinForJob() {
+		p.starting--
+		p.copyJobs(p.queue.Front)
 	}
 }
 
-// attend reports whether another job has come within a moment, for which this copier
-// then counts as invited. The caller holds mu.
-func (p *pool) attend() bool {
-	if p.attending || p.queue.Front() != nil {
+// spinForJob reports whether another job has come within a moment, for which this copier
+// then counts as starting. The caller holds mu.
+func (p *pool) spinForJob() bool {
+	if p.spinning || p.queue.Front() != nil {
 		return false
 	}
 	added := p.added.Load()
-	p.attending, p.invited = true, p.invited+1
+	p.spinning, p.starting = true, p.starting+1
 	p.mu.Unlock()
-	spin.Until(attention, func() bool { return p.added.Load() != added })
+	spin.Until(spinTime, func() bool { return p.added.Load() != added })
 	p.mu.Lock()
-	if p.attending = false; p.added.Load() == added && p.queue.Front() == nil {
-		p.invited--
+	if p.spinning = false; p.added.Load() == added && p.queue.Front() == nil {
+		p.starting--
 		return false
 	}
 	return true
 }
 
-func (p *pool) help(job *transport.Job, limit time.Duration) {
-	if limit <= 0 {
+func (p *pool) help(job *transport.Job, wait time.Duration) {
+	if wait <= 0 {
 		return
 	}
 	start, more := time.Now(), true
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.sit(func() *transport.Job {
-		// With other jobs waiting, the seat is better left to take turns.
-		if more = more && p.queue.Only(job) && time.Since(start) < limit; more {
+	p.copyJobs(func() *transport.Job {
+		// With other jobs waiting, leave the copying to a goroutine, which gives each its turn.
+		if more = more && p.queue.Only(job) && time.Since(start) < wait; more {
 			return job
 		}
 		return nil
 	})
 	if p.queue.Front() != nil {
-		p.invite(1, p.seats)
+		p.startCopiers(1, p.limit)
 	}
 }
 
-// sit takes a seat, if one is free, and copies until next has no job for it.
+// copyJobs copies until next returns no job, unless the pool is at its limit.
 // The caller holds mu.
-func (p *pool) sit(next func() *transport.Job) {
-	if p.seated == p.seats {
+func (p *pool) copyJobs(next func() *transport.Job) {
+	if p.copying == p.limit {
 		return
 	}
-	p.seated++
-	defer func() { p.seated-- }()
+	p.copying++
+	defer func() { p.copying-- }()
 	for job := next(); job != nil; job = next() {
 		p.copyOnce(job)
 	}
 }
 
 func (p *pool) copyOnce(job *transport.Job) {
-	shares := 2 * p.seats
+	shares := 2 * p.limit
 	call := calls.Get().(*call)
 	call.long = job.Size >= longJob
 	size := min(max(job.Size/uint64(shares), minCall), maxCall)

@@ -57,7 +57,7 @@ func (s *Server) Revoke(batch []*region.Revocation) { s.revoke(batch, wire.Memor
 
 // Service admits holders.
 func (s *Server) Service() link.Service {
-	return link.Service{Tenure: link.Optional, Serve: func(stream *link.Stream) {
+	return link.Service{Eviction: link.Optional, Serve: func(stream *link.Stream) {
 		if stream.Unix && s.challenge(stream) {
 			s.admit(stream, stream.AwaitHangup)
 		}

@@ -22,7 +22,7 @@ type session struct {
 	inUse     sync.RWMutex // shared by each copy, exclusive for freeing
 	directory *directory
 	board     *board
-	file      *memFile // nil unless the way is by pid, and /proc allows it
+	file      *memFile // nil for mapped memory, or if /proc refuses
 }
 
 // A copier moves the pieces of a call. It returns only errors that break the
@@ -150,7 +150,7 @@ func (s *session) underLease(call *call, check func(*wire.Range) (*entry, []byte
 	}
 	l.count.Store(uint32(len(call.leased)))
 
-	// An id never returns, so one that still stands has stood since its check.
+	// Ids are never reused, so an entry that still has its id has not changed since the check.
 	todo := call.leased[:0]
 	for _, piece := range call.leased {
 		if piece.entry.id.Load() == uint64(piece.Op.Remote.ID) {

@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	// smallSize is the most that goes by the express stream.
+	// smallSize is the most that goes by the stream for small jobs.
 	smallSize = 64 << 10
 	// loneSize is the most that an idle stream takes as one frame, which its caller sends and
 	// receives. Below it, waking other threads costs more than their help saves.
@@ -25,8 +25,8 @@ const (
 	// The window is what one stream may have outstanding.
 	windowBytes  = 3 * maxChunk
 	windowFrames = 256
-	// dialSpell is how long a dial goes on before asking whether it is still wanted.
-	dialSpell = 10 * time.Second
+	// dialTimeout is how long a dial goes on before asking whether it is still wanted.
+	dialTimeout = 10 * time.Second
 	// keepSpare is how long the bulk streams beyond the first are kept without being needed.
 	keepSpare = 2 * time.Second
 )
@@ -49,7 +49,7 @@ func NewRelayDialer() transport.Dialer {
 	// Each stream keeps a core busy on either side.
 	options := Options{Streams: min(max(transport.Cores/2, 1), 8), MaxChunk: maxChunk}
 	return newDialer(func() Options { return options }, func(ctx context.Context, peer *link.Peer) (*link.Stream, error) {
-		return peer.DialNear(ctx, wire.RelayService, (*link.Stream).AcceptRing)
+		return peer.DialLocal(ctx, wire.RelayService, (*link.Stream).AcceptRing)
 	})
 }
 
@@ -65,7 +65,7 @@ func newDialer(options func() Options, open opener) transport.Dialer {
 		c.life, c.end = context.WithCancel(context.Background())
 		c.mu.Lock()
 		defer c.unlock()
-		c.addLane(&c.express, stream)
+		c.addLane(&c.small, stream)
 		return c, nil
 	}
 }
@@ -81,12 +81,12 @@ type conn struct {
 
 	mu sync.Mutex // guards the pools and their lanes
 	// Small jobs have a stream to themselves, so they never wait behind bulk.
-	express, bulk pool
-	lastSpread    time.Time   // when a job last needed more than one bulk stream
-	trimmer       *time.Timer // set while there may be spare ones
+	small, bulk pool
+	lastSpread  time.Time   // when a job last needed more than one bulk stream
+	trimmer     *time.Timer // set while there may be spare ones
 	// Ending a job runs its observer, so that is left to unlock.
 	finished []*frame
-	doomed   []func()
+	aborts   []func()
 }
 
 // pool is lanes that share a queue.
@@ -95,20 +95,20 @@ type pool struct {
 	lost    []*frame // to be sent again, before anything new
 	lanes   []*lane
 	dialing int
-	// setbacks counts lanes and dials lost since a frame last got through.
-	setbacks int
-	starved  bool // a dial failed, so the lanes that exist have to do
+	// losses counts lanes and dials lost since a frame last got through.
+	losses     int
+	dialFailed bool // a dial failed, so the lanes that exist have to do
 }
 
 func (p *pool) idle() bool { return len(p.lost) == 0 && p.queue.Front() == nil }
 
 func (c *conn) unlock() {
 	var few [4]*frame
-	finished, doomed := append(few[:0], c.finished...), c.doomed
+	finished, aborts := append(few[:0], c.finished...), c.aborts
 	clear(c.finished)
-	c.finished, c.doomed = c.finished[:0], nil
+	c.finished, c.aborts = c.finished[:0], nil
 	c.mu.Unlock()
-	for _, abort := range doomed {
+	for _, abort := range aborts {
 		abort()
 	}
 	for _, f := range finished {
@@ -118,7 +118,7 @@ func (c *conn) unlock() {
 
 func (c *conn) poolOf(job *transport.Job) *pool {
 	if job.Size+uint64(len(job.Ops))*wire.RangeSize <= smallSize+wire.RangeSize {
-		return &c.express
+		return &c.small
 	}
 	return &c.bulk
 }
@@ -127,7 +127,7 @@ func (c *conn) Start(job *transport.Job) {
 	c.mu.Lock()
 	defer c.unlock()
 	p := c.poolOf(job)
-	if p == &c.express {
+	if p == &c.small {
 		noteSmallFrame()
 	}
 	p.queue.Push(job)
@@ -139,7 +139,7 @@ func (c *conn) Help(job *transport.Job, limit time.Duration) {
 	defer c.unlock()
 	p := c.poolOf(job)
 	for _, l := range p.lanes {
-		if len(l.frames) > 0 && (p == &c.express || l.frames[0].job == job) {
+		if len(l.frames) > 0 && (p == &c.small || l.frames[0].job == job) {
 			l.help(job, limit)
 			return
 		}
@@ -178,7 +178,7 @@ func (c *conn) Close() {
 	c.end()
 	c.mu.Lock()
 	defer c.unlock()
-	for _, l := range slices.Concat(c.express.lanes, c.bulk.lanes) {
+	for _, l := range slices.Concat(c.small.lanes, c.bulk.lanes) {
 		l.kill()
 	}
 }
@@ -202,7 +202,7 @@ func (c *conn) pump(p *pool) {
 		}
 		if l.stream.Epoch != c.peer.Epoch() {
 			l.kill()
-			p.setbacks = 0
+			p.losses = 0
 		} else if f := p.nextFrame(streams, options.MaxChunk); f != nil {
 			lone = f.lone
 			l.push(f)
@@ -214,9 +214,9 @@ func (c *conn) pump(p *pool) {
 	if p == &c.bulk {
 		c.lastSpread = time.Now()
 	}
-	if len(p.lanes) == 0 || p.setbacks == 0 && !p.starved {
+	if len(p.lanes) == 0 || p.losses == 0 && !p.dialFailed {
 		for ; len(p.lanes)+p.dialing < streams; p.dialing++ {
-			pause := min(time.Duration(p.setbacks*p.setbacks)*time.Millisecond/4, 250*time.Millisecond)
+			pause := min(time.Duration(p.losses*p.losses)*time.Millisecond/4, 250*time.Millisecond)
 			panics.Go(func() { c.dial(p, pause) })
 		}
 	}
@@ -241,9 +241,9 @@ func (p *pool) nextFrame(streams int, limit uint64) *frame {
 	f.job = p.queue.Front()
 	chunk := min(max(f.job.Size/uint64(2*streams), minChunk), maxChunk, limit)
 	if f.lone = f.job.Size <= loneSize && p.queue.Only(f.job) && !slices.ContainsFunc(p.lanes, (*lane).busy); f.lone {
-		chunk = loneSize // and no limit is below that
-	} else if courteous() {
-		chunk = min(chunk, courteousChunk)
+		chunk = loneSize // rdma_max_chunk_size_mb is never below this
+	} else if yielding() {
+		chunk = min(chunk, yieldingChunk)
 	}
 	if f.pieces = p.queue.Cut(f.job, f.pieces[:0], chunk, wire.MaxRanges); len(f.pieces) == 0 {
 		return nil
@@ -252,7 +252,7 @@ func (p *pool) nextFrame(streams int, limit uint64) *frame {
 }
 
 func (c *conn) dial(p *pool, pause time.Duration) {
-	ctx, cancel := context.WithTimeout(c.life, dialSpell)
+	ctx, cancel := context.WithTimeout(c.life, dialTimeout)
 	defer cancel()
 	_ = link.Pause(ctx, pause)
 	stream, err := c.open(ctx, c.peer)
@@ -272,7 +272,7 @@ func (c *conn) dial(p *pool, pause time.Duration) {
 			c.trimmer = time.AfterFunc(keepSpare, c.trim)
 		}
 	case len(p.lanes) > 0:
-		p.starved = true
+		p.dialFailed = true
 	case ctx.Err() == nil && (p.dialing == 0 || fault.KindOf(err) != fault.Failed):
 		c.failAll(p, err)
 	case ctx.Err() == nil:
@@ -309,8 +309,8 @@ func (c *conn) failAll(p *pool, cause error) {
 		transport.FailAll(f.pieces, cause)
 	}
 	c.finished, p.lost = append(c.finished, p.lost...), nil
-	p.setbacks = 0
-	c.doomed = append(c.doomed, func() {
+	p.losses = 0
+	c.aborts = append(c.aborts, func() {
 		for _, job := range jobs {
 			job.Abort(cause)
 		}

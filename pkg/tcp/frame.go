@@ -23,10 +23,10 @@ type frame struct {
 	vector  sock.Vector
 	request []byte
 	reply   []byte
-	stage   int // of the reply, which the vector is then for
+	phase   int // of the reply. After unread, vector is for receiving
 }
 
-// The stages of a reply.
+// The phases of a reply.
 const (
 	unread = iota
 	inHead
@@ -52,7 +52,7 @@ func (f *frame) settle() {
 // failed asks for nothing.
 func (f *frame) encode(epoch, sequence uint64) {
 	f.request = wire.Header{Kind: f.job.Kind, Count: len(f.pieces), Epoch: epoch, Sequence: sequence}.Append(f.request[:0])
-	f.size, f.stage = 0, unread
+	f.size, f.phase = 0, unread
 	for i := range f.pieces {
 		piece := &f.pieces[i]
 		if piece.Err != nil {
@@ -96,11 +96,11 @@ func (f *frame) replySize() int {
 // most, and meanwhile takes in what comes of a long reply.
 func (f *frame) await(stream *link.Stream, limit time.Duration) bool {
 	if f.replySize() <= smallSize/2 || !stream.Plain() {
-		return f.stage == unread && stream.Expect(limit) >= f.replySize()
+		return f.phase == unread && stream.Expect(limit) >= f.replySize()
 	}
 	for start := time.Now(); stream.Expect(limit-time.Since(start)) > 0 && time.Since(start) < limit; {
 		f.expectHead()
-		if stream.TryReceive(&f.vector); f.vector.Done() && (f.stage == inPayload || f.expectPayload() != nil) {
+		if stream.TryReceive(&f.vector); f.vector.Done() && (f.phase == inPayload || f.expectPayload() != nil) {
 			return true
 		}
 	}
@@ -109,7 +109,7 @@ func (f *frame) await(stream *link.Stream, limit time.Duration) bool {
 
 // receive reads the reply, or what is left of it, into the pieces.
 func (f *frame) receive(stream *link.Stream) error {
-	if f.expectHead(); f.stage == inHead {
+	if f.expectHead(); f.phase == inHead {
 		if err := stream.Receive(&f.vector); err != nil {
 			return err
 		}
@@ -126,8 +126,8 @@ func (f *frame) receive(stream *link.Stream) error {
 }
 
 func (f *frame) expectHead() {
-	if f.stage == unread {
-		f.reply, f.stage = resize(f.reply, wire.HeaderSize+len(f.pieces)), inHead
+	if f.phase == unread {
+		f.reply, f.phase = resize(f.reply, wire.HeaderSize+len(f.pieces)), inHead
 		f.vector.Reset()
 		f.vector.Add(f.reply)
 	}
@@ -143,7 +143,7 @@ func (f *frame) expectPayload() error {
 	if f.record(statuses); f.job.Kind == wire.Write {
 		return nil
 	}
-	f.stage = inPayload
+	f.phase = inPayload
 	f.vector.Reset()
 	for i := range f.pieces {
 		if wire.Status(statuses[i]) == wire.OK {

@@ -128,7 +128,7 @@ func (l *lane) receive() {
 	l.frames = slices.Delete(l.frames, 0, 1)
 	l.sent--
 	l.load -= f.size
-	l.pool.setbacks = 0
+	l.pool.losses = 0
 	l.conn.finished = append(l.conn.finished, f)
 	l.conn.pump(l.pool)
 }
@@ -159,16 +159,16 @@ func (l *lane) kill() {
 	if !l.dead {
 		l.dead = true
 		l.pool.lanes = slices.DeleteFunc(l.pool.lanes, func(other *lane) bool { return other == l })
-		l.pool.starved = false
+		l.pool.dialFailed = false
 		if len(l.frames) > 0 {
-			l.pool.setbacks++
+			l.pool.losses++
 		}
 		l.stream.Shutdown()
 	}
 	l.reap()
 }
 
-// leave follows the end of a role.
+// leave is called when a sender or receiver has finished. It cleans up if the lane has died.
 func (l *lane) leave() {
 	if l.dead {
 		l.reap()
@@ -183,7 +183,7 @@ func (l *lane) reap() {
 	}
 	l.stream.Abort()
 	if slices.ContainsFunc(l.frames, func(f *frame) bool { return f.job.Kind == wire.Write }) {
-		l.conn.peer.Spoil(l.stream.Epoch)
+		l.conn.peer.EndEpoch(l.stream.Epoch)
 	}
 	l.pool.lost = append(l.pool.lost, l.frames...)
 	l.frames, l.sent = nil, 0

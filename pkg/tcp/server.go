@@ -31,8 +31,8 @@ const (
 	// dropGrace is how long a frame may hold up a drop before its stream is cut.
 	// The holder sends the frame's other ranges again.
 	dropGrace = 50 * time.Millisecond
-	// attention is how long an owner stays awake after a short frame, for the next.
-	attention = 50 * time.Microsecond
+	// spinTime is how long an owner stays awake after a short frame, for the next.
+	spinTime = 50 * time.Microsecond
 )
 
 // Server is the owner's side.
@@ -79,7 +79,7 @@ func (s *Server) Revoke(batch []*region.Revocation) {
 
 // Service answers frames.
 func (s *Server) Service() link.Service {
-	return link.Service{Serve: s.serve, Fenced: true, Tenure: link.Redialled}
+	return link.Service{Serve: s.serve, Fenced: true, Eviction: link.Redialled}
 }
 
 func (s *Server) serve(stream *link.Stream) {
@@ -138,7 +138,7 @@ func (s *session) answer(sequence uint64) error {
 		if size <= smallSize {
 			noteSmallFrame()
 		}
-		s.stream.Expect(attention)
+		s.stream.Expect(spinTime)
 	}
 	afterFrame(size)
 	return err

@@ -39,15 +39,15 @@ type conn struct {
 
 	mu       sync.Mutex // guards what follows, and the rails
 	queue    transport.Queue
-	plans    map[*transport.Job]*plan // for the jobs that have not ended
-	finished []*chain                 // for unlock to settle
+	keys     map[*transport.Job]*jobKeys // for the jobs that have not ended
+	finished []*chain                    // for unlock to settle
 	freed    bool
 }
 
 func newConn(host *Host, options *Options, gpus transport.GPUs, peer *link.Peer, stream *link.Stream) *conn {
 	c := &conn{
 		host: host, options: options, peer: peer, epoch: stream.Epoch, caller: link.NewCaller(stream),
-		gpu: cuda.Opened(gpus.Local), toGPU: gpus.Remote != 0, born: time.Now(), plans: map[*transport.Job]*plan{},
+		gpu: cuda.Opened(gpus.Local), toGPU: gpus.Remote != 0, born: time.Now(), keys: map[*transport.Job]*jobKeys{},
 	}
 	c.backstop = transport.NewBackstop(func() {
 		c.mu.Lock()
@@ -92,7 +92,7 @@ func (c *conn) Start(job *transport.Job) {
 		job.Abort(unavailable("an EFA device, or its rdma-core, is too old for RDMA WRITE"))
 		return
 	}
-	p := newPlan(job, c.rails)
+	p := newJobKeys(job, c.rails)
 	c.mu.Lock()
 	defer c.unlock()
 	if p.fromCaches() {
@@ -106,7 +106,7 @@ func (c *conn) Start(job *transport.Job) {
 	}
 	var ctx context.Context
 	ctx, p.cancel = context.WithCancel(context.Background())
-	c.plans[job] = p
+	c.keys[job] = p
 	panics.Go(func() {
 		defer job.Settle(nil)
 		defer p.cancel()
@@ -120,16 +120,16 @@ func (c *conn) Start(job *transport.Job) {
 	})
 }
 
-func (c *conn) enqueue(p *plan) {
-	c.plans[p.job] = p
+func (c *conn) enqueue(p *jobKeys) {
+	c.keys[p.job] = p
 	if !p.job.OnEnd(func() {
 		c.mu.Lock()
-		delete(c.plans, p.job)
+		delete(c.keys, p.job)
 		c.queue.Remove(p.job)
 		c.mu.Unlock()
 		p.release()
 	}) {
-		delete(c.plans, p.job)
+		delete(c.keys, p.job)
 		p.release()
 		return
 	}
@@ -148,7 +148,7 @@ func (c *conn) Help(job *transport.Job, limit time.Duration) {
 func (c *conn) Cancel(job *transport.Job) {
 	c.mu.Lock()
 	defer c.unlock()
-	if p := c.plans[job]; p != nil && p.cancel != nil {
+	if p := c.keys[job]; p != nil && p.cancel != nil {
 		p.cancel()
 	}
 	for _, r := range c.rails {
@@ -170,7 +170,7 @@ func (c *conn) pump() {
 		c.fail()
 	}
 	for job := c.queue.Front(); job != nil && !c.broken.Load(); job = c.queue.Front() {
-		p, best := c.plans[job], -1
+		p, best := c.keys[job], -1
 		for j, r := range p.rails {
 			if r.hasRoom() && (best < 0 || r.load < p.rails[best].load) {
 				best = j
@@ -212,7 +212,7 @@ func (c *conn) freeIfDrained() {
 		r.free()
 		for _, ch := range r.chains {
 			if ch.job.Kind == wire.Write {
-				c.peer.Spoil(c.epoch)
+				c.peer.EndEpoch(c.epoch)
 			}
 			ch.giveUp()
 		}

@@ -23,7 +23,7 @@ import (
 
 const (
 	maxRails = 16
-	// probeTimeout is a little over a device's own patience.
+	// probeTimeout is a little over the time after which a device gives up.
 	probeTimeout = 2500 * time.Millisecond
 	// No new round of pairs is tried after searchTime.
 	searchTime = 3 * time.Second
@@ -177,7 +177,7 @@ func (c *conn) connectRail(ctx context.Context, p pair) (*rail, error) {
 	n := c.host.nics[p.local.Index]
 	port, err := n.device.Port(n.Number, c.options.GIDIndex)
 	if err == nil {
-		_, err = n.reach(c.gpu)
+		_, err = n.registerFuncFor(c.gpu)
 	}
 	if err != nil {
 		return nil, err
@@ -212,7 +212,7 @@ func (c *conn) connectRail(ctx context.Context, p pair) (*rail, error) {
 // If it cannot write, it reads what the page starts with.
 func (r *rail) probe(ctx context.Context) error {
 	sent, received := r.page.Bytes[:ibv.PageSize], r.page.Bytes[ibv.PageSize:]
-	write := r.touch(r.remote.PageAddress, r.remote.PageKey)
+	write := r.readOneByte(r.remote.PageAddress, r.remote.PageKey)
 	write.Size = ibv.PageSize
 	read := write
 	write.Write, read.Fence, read.Local = true, true, read.Local+ibv.PageSize
@@ -221,7 +221,7 @@ func (r *rail) probe(ctx context.Context) error {
 		fill(sent, &wire.Connection{NIC: r.remote.NIC, Endpoint: r.qp.Endpoint})
 		requests = requests[1:]
 	}
-	err := carry(ctx, r.qp, requests...)
+	err := postAndWait(ctx, r.qp, requests...)
 	if err == nil && !bytes.Equal(sent, received) {
 		return cuda.ErrChanged
 	}
@@ -234,8 +234,8 @@ func fill(page []byte, with *wire.Connection) {
 	}
 }
 
-// carry posts a chain on a queue pair that has no other, and waits for it.
-func carry(ctx context.Context, qp *ibv.QueuePair, requests ...ibv.Request) error {
+// postAndWait posts a chain on a queue pair that has no other, and waits for it.
+func postAndWait(ctx context.Context, qp *ibv.QueuePair, requests ...ibv.Request) error {
 	if err := qp.Post(requests, 0); err != nil {
 		return err
 	}

@@ -12,17 +12,17 @@ import (
 	"monarch_rdma/pkg/verbs/internal/ibv"
 )
 
-// A way registers memory with one NIC.
-type way func(address uintptr, size, iova uint64, access ibv.Access) (*ibv.Region, error)
+// A registerFunc registers memory with one NIC.
+type registerFunc func(address uintptr, size, iova uint64, access ibv.Access) (*ibv.Region, error)
 
-// reach returns how the NIC registers a GPU's memory, or the host's: by dma-buf, or
+// registerFuncFor returns how the NIC registers a GPU's memory, or the host's: by dma-buf, or
 // else as it would the host's, which works where nvidia_peermem is loaded.
-func (n *nic) reach(gpu *cuda.Device) (way, error) {
+func (n *nic) registerFuncFor(gpu *cuda.Device) (registerFunc, error) {
 	if gpu == nil {
 		return n.device.Register, nil
 	}
-	if proved, ok := n.ways.Load(gpu); ok {
-		return proved.(way), nil
+	if proved, ok := n.registerFuncs.Load(gpu); ok {
+		return proved.(registerFunc), nil
 	}
 	dmaBuf := func(address uintptr, size, iova uint64, access ibv.Access) (*ibv.Region, error) {
 		file, offset, err := gpu.DMABuf(address, size)
@@ -33,10 +33,10 @@ func (n *nic) reach(gpu *cuda.Device) (way, error) {
 		return n.device.RegisterDMABuf(file, offset, size, iova, access)
 	}
 	var problems []any
-	for _, w := range []way{dmaBuf, n.device.Register} {
+	for _, w := range []registerFunc{dmaBuf, n.device.Register} {
 		err := gpu.WithScratch(func(page []byte) error { return n.prove(w, gpu, page) })
 		if err == nil {
-			n.ways.Store(gpu, w)
+			n.registerFuncs.Store(gpu, w)
 			return w, nil
 		}
 		problems = append(problems, err)
@@ -46,7 +46,7 @@ func (n *nic) reach(gpu *cuda.Device) (way, error) {
 
 // pin registers memory, which may be on a GPU.
 func (n *nic) pin(gpu *cuda.Device, address uintptr, size, iova uint64, access ibv.Access) (*ibv.Region, error) {
-	register, err := n.reach(gpu)
+	register, err := n.registerFuncFor(gpu)
 	if err != nil {
 		return nil, err
 	}
@@ -55,7 +55,7 @@ func (n *nic) pin(gpu *cuda.Device, address uintptr, size, iova uint64, access i
 
 // prove has the NIC carry random bytes to a page of a GPU and back, between two
 // queue pairs of its own. It only reads, since not every device can write.
-func (n *nic) prove(register way, gpu *cuda.Device, page []byte) error {
+func (n *nic) prove(register registerFunc, gpu *cuda.Device, page []byte) error {
 	const size, access, iova = cuda.PageSize, ibv.LocalWrite | ibv.RemoteRead, 1 << 40
 	there, err := register(transport.AddressOf(page), size, iova, access)
 	if err != nil {
@@ -79,7 +79,7 @@ func (n *nic) prove(register way, gpu *cuda.Device, page []byte) error {
 		{Local: iova, LocalKey: there.LocalKey, Remote: here.Address, RemoteKey: here.RemoteKey, Size: size},
 		{Local: here.Address + size, LocalKey: here.LocalKey, Remote: iova, RemoteKey: there.RemoteKey, Size: size},
 	} {
-		if err := carry(context.Background(), qp, read); err != nil {
+		if err := postAndWait(context.Background(), qp, read); err != nil {
 			return err
 		}
 	}

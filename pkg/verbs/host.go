@@ -56,8 +56,8 @@ type nic struct {
 	name   string
 	device *ibv.Device
 	// registering keeps two transfers from registering the same memory at once.
-	registering [16]sync.Mutex
-	ways        sync.Map // *cuda.Device to the way that has been proved to reach it
+	registering   [16]sync.Mutex
+	registerFuncs sync.Map // *cuda.Device to the registerFunc that has been proved to work for it
 }
 
 // NewHost opens nothing yet. options returns the same pointer until they change.
@@ -97,12 +97,12 @@ func (h *Host) Check(o *Options) error {
 	if o.Target.kind == "" || !h.Available() {
 		return nil
 	}
-	_, _, err := h.aim(o, nil)
+	_, _, err := h.nicFilter(o, nil)
 	return err
 }
 
-// aim returns the place that NICs should be near, and which of them may be used.
-func (h *Host) aim(o *Options, gpu *cuda.Device) (place topology.Place, allowed func(*nic) bool, err error) {
+// nicFilter returns the place that NICs should be near, and which of them may be used.
+func (h *Host) nicFilter(o *Options, gpu *cuda.Device) (place topology.Place, allowed func(*nic) bool, err error) {
 	place, allowed = h.here, func(*nic) bool { return true }
 	switch t := o.Target; t.kind {
 	case "":
@@ -132,7 +132,7 @@ func (h *Host) aim(o *Options, gpu *cuda.Device) (place topology.Place, allowed 
 // usable returns the NICs that the options allow and that are up now, ranked for
 // memory on a GPU or the host. If it leaves one out for being down, it says so in the error.
 func (h *Host) usable(o *Options, gpu *cuda.Device) (usable []wire.NIC, down error) {
-	place, allowed, err := h.aim(o, gpu)
+	place, allowed, err := h.nicFilter(o, gpu)
 	if err != nil {
 		return nil, err
 	}

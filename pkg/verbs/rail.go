@@ -75,13 +75,13 @@ func (r *rail) hasRoom() bool {
 
 func (r *rail) readsOnly() bool { return r.qp.Endpoint.ReadsOnly || r.remote.ReadsOnly }
 
-// touch returns a read of one remote byte into the rail's own page.
-func (r *rail) touch(address uint64, key uint32) ibv.Request {
+// readOneByte returns a read of one remote byte into the rail's own page.
+func (r *rail) readOneByte(address uint64, key uint32) ibv.Request {
 	return ibv.Request{Local: r.page.Address, LocalKey: r.page.LocalKey, Remote: address, RemoteKey: key, Size: 1}
 }
 
 // post cuts a chain from a job, on which this is the rail of that index.
-func (r *rail) post(p *plan, index int) {
+func (r *rail) post(p *jobKeys, index int) {
 	c, ch := r.conn, chains.Get().(*chain)
 	size := min(max(p.job.Size/uint64(len(p.rails)), minChain), maxChain, r.maxMessage)
 	if ch.pieces = c.queue.Cut(p.job, ch.pieces, size, r.chainLength()); len(ch.pieces) == 0 {
@@ -94,7 +94,7 @@ func (r *rail) post(p *plan, index int) {
 		case t.err != nil:
 			piece.Err = t.err
 		case piece.Size == 0: // a device checks no key for an empty request
-			r.requests = append(r.requests, r.touch(t.remote, t.remoteKey))
+			r.requests = append(r.requests, r.readOneByte(t.remote, t.remoteKey))
 		default:
 			ch.size += piece.Size
 			r.requests = append(r.requests, ibv.Request{
@@ -111,9 +111,9 @@ func (r *rail) post(p *plan, index int) {
 	if p.job.Kind == wire.Write {
 		// A write can complete before the owner's CPU sees it. A read cannot pass it,
 		// if it takes the same path through the owner's buses.
-		flush := r.touch(r.remote.PageAddress, r.remote.PageKey)
+		flush := r.readOneByte(r.remote.PageAddress, r.remote.PageKey)
 		if last := r.requests[len(r.requests)-1]; c.toGPU {
-			flush = r.touch(last.Remote, last.RemoteKey)
+			flush = r.readOneByte(last.Remote, last.RemoteKey)
 		}
 		flush.Fence = true
 		r.requests = append(r.requests, flush)

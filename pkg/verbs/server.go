@@ -160,7 +160,7 @@ func (s *session) connect(_ context.Context, body []byte) (wire.Status, []byte) 
 		return wire.BadRequest, nil
 	}
 	n := s.host.nics[theirs.NIC]
-	if _, err := n.reach(s.gpu.Load()); err != nil {
+	if _, err := n.registerFuncFor(s.gpu.Load()); err != nil {
 		return refusal(err)
 	}
 	qp, page, err := s.newTarget(n)

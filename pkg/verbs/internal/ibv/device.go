@@ -45,8 +45,8 @@ func failure(call string, result C.int) error {
 	return fmt.Errorf("%s: %w", call, unix.Errno(max(result, -result)))
 }
 
-// lacking describes a call that returned NULL.
-func lacking(call string, errno error) error {
+// nullResult describes a call that returned NULL.
+func nullResult(call string, errno error) error {
 	errno = cmp.Or(errno, error(unix.EIO))
 	var limit unix.Rlimit
 	if errors.Is(errno, unix.ENOMEM) || errors.Is(errno, unix.EPERM) {
@@ -104,7 +104,7 @@ func (d *Device) open(listed *C.struct_ibv_device) (err error) {
 	fd.OpenAll(func() []int {
 		context, errno := C.call_ibv_open_device(listed)
 		if d.context = context; context == nil {
-			err = lacking("ibv_open_device", errno)
+			err = nullResult("ibv_open_device", errno)
 			return nil
 		}
 		return d.descriptors()
@@ -116,7 +116,7 @@ func (d *Device) open(listed *C.struct_ibv_device) (err error) {
 	pd, errno := C.call_ibv_alloc_pd(d.context)
 	var attr C.struct_ibv_device_attr
 	if d.pd = pd; pd == nil {
-		err = lacking("ibv_alloc_pd", errno)
+		err = nullResult("ibv_alloc_pd", errno)
 	} else {
 		err = failure("ibv_query_device", C.call_ibv_query_device(d.context, &attr))
 	}

@@ -50,7 +50,7 @@ func (q *QueuePair) createDatagrams(room C.struct_ibv_qp_cap) error {
 	qp, errno := C.call_efadv_create_qp_ex(q.device.context, &attr,
 		&C.struct_efadv_qp_init_attr{driver_qp_type: C.EFADV_QP_DRIVER_TYPE_SRD}, C.sizeof_struct_efadv_qp_init_attr)
 	if q.qp = qp; qp == nil {
-		return lacking("efadv_create_qp_ex", errno)
+		return nullResult("efadv_create_qp_ex", errno)
 	}
 	q.datagrams = &datagrams{qp: qp}
 	return q.modify(&C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_INIT, port_num: C.uint8_t(q.port.Number), qkey: C.uint32_t(q.Endpoint.Sequence)},
@@ -62,7 +62,7 @@ func (q *QueuePair) createDatagrams(room C.struct_ibv_qp_cap) error {
 func (q *QueuePair) connectDatagrams(to *C.struct_ibv_ah_attr, peer wire.Endpoint) error {
 	address, errno := C.call_ibv_create_ah(q.device.pd, to)
 	if address == nil {
-		return lacking("ibv_create_ah", errno)
+		return nullResult("ibv_create_ah", errno)
 	}
 	q.datagrams.address, q.datagrams.peer = address, peer
 	if err := q.modify(&C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_RTR}, 0); err != nil {

@@ -84,7 +84,7 @@ func (q *QueuePair) create(posts bool) error {
 		cq, errno = C.call_ibv_create_cq(context, C.int(q.Depth), nil, nil, 0)
 	}
 	if q.cq = cq; cq == nil {
-		return lacking("ibv_create_cq", errno)
+		return nullResult("ibv_create_cq", errno)
 	}
 	room := C.struct_ibv_qp_cap{max_send_wr: C.uint32_t(q.Depth), max_recv_wr: 1, max_send_sge: 1, max_recv_sge: 1}
 	if q.device.efa != nil {
@@ -92,7 +92,7 @@ func (q *QueuePair) create(posts bool) error {
 	}
 	qp, errno := C.call_ibv_create_qp(q.device.pd, &C.struct_ibv_qp_init_attr{send_cq: cq, recv_cq: cq, qp_type: C.IBV_QPT_RC, cap: room})
 	if q.qp = qp; qp == nil {
-		return lacking("ibv_create_qp", errno)
+		return nullResult("ibv_create_qp", errno)
 	}
 	return q.modify(&C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_INIT, port_num: C.uint8_t(q.port.Number), qp_access_flags: C.uint(access)},
 		C.IBV_QP_PKEY_INDEX|C.IBV_QP_PORT|C.IBV_QP_ACCESS_FLAGS)
@@ -101,7 +101,7 @@ func (q *QueuePair) create(posts bool) error {
 func (q *QueuePair) createChannel() (int, error) {
 	channel, errno := C.call_ibv_create_comp_channel(q.device.context)
 	if q.channel = channel; channel == nil {
-		return -1, lacking("ibv_create_comp_channel", errno)
+		return -1, nullResult("ibv_create_comp_channel", errno)
 	}
 	_ = unix.SetNonblock(int(channel.fd), true)
 	return int(channel.fd), nil

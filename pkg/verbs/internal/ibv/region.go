@@ -60,7 +60,7 @@ func (d *Device) register(call string, access Access, f func(Access) (*C.struct_
 	mr, errno := f(access)
 	if mr == nil {
 		d.Close()
-		return nil, lacking(call, errno)
+		return nil, nullResult(call, errno)
 	}
 	Registrations.Add(1)
 	return &Region{uint32(mr.lkey), uint32(mr.rkey), d, mr}, nil

@@ -14,9 +14,9 @@ import (
 // ErrForNow is wrapped by a refusal that is worth asking about again.
 var ErrForNow = errors.New("for now")
 
-// DialNear opens a stream on the owner's unix socket, and runs the service's own
+// DialLocal opens a stream on the owner's unix socket, and runs the service's own
 // handshake there. An error of kind [fault.Unavailable] says why there can be none.
-func (p *Peer) DialNear(ctx context.Context, service wire.Service, handshake func(*Stream) error) (*Stream, error) {
+func (p *Peer) DialLocal(ctx context.Context, service wire.Service, handshake func(*Stream) error) (*Stream, error) {
 	switch {
 	case !p.SameHost():
 		return nil, fault.Errorf(fault.Unavailable, "the owner is on another host")
@@ -63,7 +63,7 @@ func (p *Peer) dialNear(ctx context.Context, service wire.Service, handshake fun
 // OfferRing moves the owner's end of a unix stream to shared memory, until its Close.
 func (s *Stream) OfferRing() error { return s.useRing(ring.Offer(s.Socket)) }
 
-// AcceptRing is the holder's part of that, as a handshake for [Peer.DialNear].
+// AcceptRing is the holder's part of that, as a handshake for [Peer.DialLocal].
 func (s *Stream) AcceptRing() error { return s.useRing(ring.Accept(s.Socket)) }
 
 func (s *Stream) useRing(r *ring.Ring, err error) error {

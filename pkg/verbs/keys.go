@@ -22,8 +22,8 @@ const (
 	hugeBacking = 8 << 30
 )
 
-// plan is a job's keys, on each rail that it may use.
-type plan struct {
+// jobKeys is a job's keys, on each rail that it may use.
+type jobKeys struct {
 	job      *transport.Job
 	rails    []*rail
 	targets  []target             // for each operation, for each rail
@@ -44,17 +44,17 @@ type grant struct {
 	key wire.Key
 }
 
-func newPlan(job *transport.Job, rails []*rail) *plan {
+func newJobKeys(job *transport.Job, rails []*rail) *jobKeys {
 	if job.Size/uint64(len(job.Ops)) < stripeSize {
 		rails = rails[:1]
 	}
-	return &plan{job: job, rails: rails, targets: make([]target, len(job.Ops)*len(rails))}
+	return &jobKeys{job: job, rails: rails, targets: make([]target, len(job.Ops)*len(rails))}
 }
 
-func (p *plan) target(op, rail int) *target { return &p.targets[op*len(p.rails)+rail] }
+func (p *jobKeys) target(op, rail int) *target { return &p.targets[op*len(p.rails)+rail] }
 
-// use returns an operation's backing, kept until the plan ends, or nil.
-func (p *plan) use(b *transport.Backing) *transport.Backing {
+// use returns an operation's backing, kept until the job ends, or nil.
+func (p *jobKeys) use(b *transport.Backing) *transport.Backing {
 	if last := len(p.backings) - 1; b == nil || last >= 0 && p.backings[last] == b {
 		return b
 	}
@@ -65,16 +65,16 @@ func (p *plan) use(b *transport.Backing) *transport.Backing {
 	return b
 }
 
-func (p *plan) release() {
+func (p *jobKeys) release() {
 	for _, b := range p.backings {
 		b.Done()
 	}
 	p.backings = nil
 }
 
-// fromCaches fills the plan in if that takes no registration and no message.
+// fromCaches finds the keys if that takes no registration and no message.
 // The caller holds conn.mu.
-func (p *plan) fromCaches() bool {
+func (p *jobKeys) fromCaches() bool {
 	for i := range p.job.Ops {
 		op := &p.job.Ops[i]
 		backing := p.use(op.Backing)
@@ -89,7 +89,7 @@ func (p *plan) fromCaches() bool {
 			if !ok {
 				return false
 			}
-			t.aim(op, p.job.Kind, &g.Grant)
+			t.setRemote(op, p.job.Kind, &g.Grant)
 		}
 	}
 	return true
@@ -100,8 +100,8 @@ func (r *rail) cached(op *transport.Op) (grant, bool) {
 	return g, ok && g.id == op.Remote.ID && g.key == op.Remote.Key
 }
 
-// aim checks what the device would, where a mistake costs no queue pair.
-func (t *target) aim(op *transport.Op, kind wire.Kind, g *wire.Grant) {
+// setRemote checks bounds and access first, since a request that the device refuses breaks its queue pair.
+func (t *target) setRemote(op *transport.Op, kind wire.Kind, g *wire.Grant) {
 	switch {
 	case !op.Remote.Within(g.Size):
 		t.err = wire.OutOfBounds.Err()
@@ -112,9 +112,9 @@ func (t *target) aim(op *transport.Op, kind wire.Kind, g *wire.Grant) {
 	}
 }
 
-// prepare fills the plan in. The owner registers its memory while this process
+// prepare finds the keys. The owner registers its memory while this process
 // does its own, and all the keys come in one round trip.
-func (p *plan) prepare(ctx context.Context) {
+func (p *jobKeys) prepare(ctx context.Context) {
 	localErrs := make([]error, len(p.targets))
 	var resolving sync.WaitGroup
 	for j, r := range p.rails {
@@ -137,7 +137,7 @@ func (p *plan) prepare(ctx context.Context) {
 
 // register returns a key for an operation's local memory: its allocation's if
 // possible, and otherwise one that ends with the job.
-func (p *plan) register(op *transport.Op, n *nic) (uint32, error) {
+func (p *jobKeys) register(op *transport.Op, n *nic) (uint32, error) {
 	writable := p.job.Kind == wire.Read
 	if b := p.use(op.Backing); b != nil {
 		if key, ok := b.Find(n.device, writable); ok {
@@ -176,15 +176,15 @@ func (n *nic) register(b *transport.Backing, writable bool) (uint32, error) {
 	return region.LocalKey, nil
 }
 
-// resolve aims each operation on one rail, starting requests for the keys that it lacks.
-func (p *plan) resolve(ctx context.Context, resolving *sync.WaitGroup, j int, r *rail) {
+// resolve finds each operation's remote key on one rail, starting requests for the keys that it lacks.
+func (p *jobKeys) resolve(ctx context.Context, resolving *sync.WaitGroup, j int, r *rail) {
 	var wanted []wire.Range
 	waiting := map[wire.Range][]int{}
 	r.conn.mu.Lock()
 	for i := range p.job.Ops {
 		op := &p.job.Ops[i]
 		if g, ok := r.cached(op); ok {
-			p.target(i, j).aim(op, p.job.Kind, &g.Grant)
+			p.target(i, j).setRemote(op, p.job.Kind, &g.Grant)
 			continue
 		}
 		buffer := wire.Range{ID: op.Remote.ID, Key: op.Remote.Key}
@@ -203,7 +203,7 @@ func (p *plan) resolve(ctx context.Context, resolving *sync.WaitGroup, j int, r 
 					if t := p.target(i, j); errs[k] != nil {
 						t.err = errs[k]
 					} else {
-						t.aim(&p.job.Ops[i], p.job.Kind, &grants[k])
+						t.setRemote(&p.job.Ops[i], p.job.Kind, &grants[k])
 					}
 				}
 			}

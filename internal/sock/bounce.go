@@ -10,35 +10,35 @@ import (
 	"monarch_rdma/internal/memfd"
 )
 
-// StagingSize is the most that Gather or Scatter moves at once.
-const StagingSize = 128 << 10
+// BounceSize is the most that Gather or Scatter moves at once.
+const BounceSize = 128 << 10
 
-// staging is a mapped file, through which the kernel copies users' memory for
+// bounceFile is a mapped file, through which the kernel copies users' memory for
 // code that has to see the bytes. So a bad address is still only an error.
-type staging struct {
+type bounceFile struct {
 	file   int
 	mapped []byte
 }
 
 var spare struct {
 	sync.Mutex
-	all []staging
+	all []bounceFile
 }
 
 const maxSpare = 16
 
-func withStaging(f func(staging) error) (err error) {
-	var s staging
+func withBounceFile(f func(bounceFile) error) (err error) {
+	var s bounceFile
 	spare.Lock()
 	if last := len(spare.all) - 1; last >= 0 {
 		s, spare.all = spare.all[last], spare.all[:last]
 	}
 	spare.Unlock()
 	if s.mapped == nil {
-		if s.file, err = memfd.Create("staging", StagingSize); err != nil {
+		if s.file, err = memfd.Create("bounce", BounceSize); err != nil {
 			return err
 		}
-		if s.mapped, err = memfd.Map(s.file, 0, StagingSize, true); err != nil {
+		if s.mapped, err = memfd.Map(s.file, 0, BounceSize, true); err != nil {
 			fd.Close(s.file)
 			return err
 		}
@@ -66,8 +66,8 @@ func (v *Vector) Left(limit int) int {
 	return int(left)
 }
 
-// stage copies between the vector and the first size bytes of a staging file.
-func (v *Vector) stage(s staging, trap uintptr, size int) (moved int, err error) {
+// bounce copies between the vector and the first size bytes of a bounceFile.
+func (v *Vector) bounce(s bounceFile, trap uintptr, size int) (moved int, err error) {
 	err = v.move(func(parts []unix.Iovec) (uintptr, unix.Errno) {
 		if moved == size {
 			return 0, unix.EAGAIN
@@ -94,8 +94,8 @@ func (v *Vector) stage(s staging, trap uintptr, size int) (moved int, err error)
 // Gather passes the vector's next bytes to use, and then reports any fault
 // that stopped them short.
 func (v *Vector) Gather(use func([]byte) error) error {
-	return withStaging(func(s staging) error {
-		n, fault := v.stage(s, unix.SYS_PWRITEV, StagingSize)
+	return withBounceFile(func(s bounceFile) error {
+		n, fault := v.bounce(s, unix.SYS_PWRITEV, BounceSize)
 		if err := use(s.mapped[:n]); err != nil {
 			return err
 		}
@@ -105,8 +105,8 @@ func (v *Vector) Gather(use func([]byte) error) error {
 
 // Scatter copies p into the vector, and returns how much of it that took.
 func (v *Vector) Scatter(p []byte) (n int, err error) {
-	err = withStaging(func(s staging) (err error) {
-		n, err = v.stage(s, unix.SYS_PREADV, copy(s.mapped, p))
+	err = withBounceFile(func(s bounceFile) (err error) {
+		n, err = v.bounce(s, unix.SYS_PREADV, copy(s.mapped, p))
 		return err
 	})
 	return n, err
