@@ -2,6 +2,7 @@ package plan
 
 import (
 	"errors"
+	"sync/atomic"
 	"time"
 
 	"monarch_rdma/internal/fault"
@@ -17,6 +18,7 @@ type attempt struct {
 	key    groupKey
 	choice route.Choice
 	route  wire.Routes
+	taken  atomic.Bool // only for Run.first
 	conn   transport.Conn
 	job    transport.Job
 }
@@ -24,7 +26,7 @@ type attempt struct {
 // launch hands a group to a connection. The caller has a hold.
 func (r *Run) launch(g group, c route.Choice, retries int, chosen wire.Routes, conn transport.Conn) {
 	a := &r.first
-	if r.firstTaken.Swap(true) {
+	if a.taken.Swap(true) {
 		a = new(attempt)
 	}
 	a.run, a.key, a.choice, a.route, a.conn = r, g.groupKey, c, chosen, conn

@@ -3,7 +3,6 @@ package plan
 import (
 	"context"
 	"errors"
-	"sync/atomic"
 
 	"monarch_rdma/internal/fault"
 	"monarch_rdma/internal/route"
@@ -17,9 +16,8 @@ type Run struct {
 	// Tracker, if not nil, follows each block. It has to be set before Start.
 	Tracker *Tracker
 
-	transfer   *transfer.Transfer
-	first      attempt // room for the usual case, which so allocates nothing
-	firstTaken atomic.Bool
+	transfer *transfer.Transfer
+	first    attempt // room for the usual case, which so allocates nothing
 }
 
 // Start starts every block of a batch on the routes allowed, as work of t. It never waits for

@@ -33,26 +33,25 @@ type Transfer struct {
 	registry    *Registry
 	operations  int
 	timeout     time.Duration
-	isStep      bool      // of another transfer, which counts its failures in the statistics
 	progress    *Progress // ownProgress, or that of the transfer that this is a step of
 	ownProgress Progress
 	ended       latch.Latch
+	isStep      bool // of another transfer, which counts its failures in the statistics
 
 	mu        sync.Mutex
-	holds     int
+	holds     int32
+	waitedFor bool // a waiter has looked for a reply, and may not look again
 	then      func()
 	parts     []Part
 	onePart   [1]Part // room for the usual case
 	reply     Reply
-	waitedFor bool // a waiter has looked for a reply, and may not look again
-	failures  []fault.Failure
-	cause     error // why it was aborted
+	failed    *fault.TransferError // nil until something has failed
+	cause     error                // why it was aborted
 	timer     *time.Timer
 	ctx       context.Context // made on demand, and ended by an abort
 	cancel    context.CancelCauseFunc
 	done      chan struct{} // made on demand
-	callbacks []func()
-	err       error
+	afterEnd  func()
 }
 
 // Progress is what a transfer and its steps have done so far.
@@ -122,7 +121,12 @@ func (t *Transfer) Join(part Part) (aborted error) {
 // Release gives up a hold, and records what failed under it.
 func (t *Transfer) Release(failures ...fault.Failure) {
 	t.mu.Lock()
-	t.failures = append(t.failures, failures...)
+	if len(failures) > 0 {
+		if t.failed == nil {
+			t.failed = new(fault.TransferError)
+		}
+		t.failed.Failures = append(t.failed.Failures, failures...)
+	}
 	t.unlockAndRelease()
 }
 
@@ -132,21 +136,21 @@ func (t *Transfer) unlockAndRelease() {
 		t.mu.Unlock()
 		return
 	}
-	if then := t.then; then != nil && len(t.failures) == 0 {
+	if then := t.then; then != nil && t.failed == nil {
 		t.then, t.holds = nil, 1
 		t.mu.Unlock()
 		then()
 		t.Release()
 		return
 	}
-	if len(t.failures) > 0 {
+	if e := t.failed; e != nil {
 		// Several ranges of one operation may have failed. Keep the first.
-		slices.SortStableFunc(t.failures, func(a, b fault.Failure) int { return cmp.Compare(a.Index, b.Index) })
-		t.failures = slices.CompactFunc(t.failures, func(a, b fault.Failure) bool { return a.Index == b.Index })
+		slices.SortStableFunc(e.Failures, func(a, b fault.Failure) int { return cmp.Compare(a.Index, b.Index) })
+		e.Failures = slices.CompactFunc(e.Failures, func(a, b fault.Failure) bool { return a.Index == b.Index })
 		if !t.isStep {
-			t.registry.Stats.addFailures(t.failures)
+			t.registry.Stats.addFailures(e.Failures)
 		}
-		t.err = &fault.TransferError{Operations: t.operations, Failures: t.failures}
+		e.Operations = t.operations
 	}
 	if t.timer != nil {
 		t.timer.Stop()
@@ -159,11 +163,11 @@ func (t *Transfer) unlockAndRelease() {
 	if t.done != nil {
 		close(t.done)
 	}
-	callbacks := t.callbacks
-	t.parts, t.callbacks = nil, nil
+	afterEnd := t.afterEnd
+	t.parts, t.afterEnd = nil, nil
 	t.mu.Unlock()
-	for _, callback := range callbacks {
-		callback()
+	if afterEnd != nil {
+		afterEnd()
 	}
 }
 

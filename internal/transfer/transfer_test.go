@@ -47,6 +47,7 @@ func TestAbortedTransferEndsOnlyWithItsLastHold(t *testing.T) {
 	x, p, calls := begin(t, r, 1, NoTimeout), make(part, 2), 0
 	require.NoError(t, x.Join(p))
 	x.AfterEnd(func() { calls++ })
+	x.AfterEnd(func() { calls *= 10 })
 	x.Detach()
 	x.Abort(errFirst)
 	x.Abort(errSecond)
@@ -62,7 +63,7 @@ func TestAbortedTransferEndsOnlyWithItsLastHold(t *testing.T) {
 	<-x.Done()
 	assert.ErrorIs(t, x.Err(), errFirst)
 	x.AfterEnd(func() { calls++ })
-	assert.Equal(t, 2, calls)
+	assert.Equal(t, 11, calls)
 	assert.Empty(t, r.running)
 }
 

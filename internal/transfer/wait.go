@@ -71,10 +71,10 @@ func (t *Transfer) Ended() bool { return t.ended.IsSet() }
 
 // Err returns nil until the transfer has ended, and then nil or a *fault.TransferError.
 func (t *Transfer) Err() error {
-	if !t.Ended() {
+	if !t.Ended() || t.failed == nil {
 		return nil
 	}
-	return t.err
+	return t.failed
 }
 
 // Done returns a channel that is closed when the transfer has ended.
@@ -95,7 +95,11 @@ func (t *Transfer) Done() <-chan struct{} {
 func (t *Transfer) AfterEnd(f func()) {
 	t.mu.Lock()
 	if !t.Ended() {
-		t.callbacks = append(t.callbacks, f)
+		if earlier := t.afterEnd; earlier != nil {
+			t.afterEnd = func() { earlier(); f() }
+		} else {
+			t.afterEnd = f
+		}
 		t.mu.Unlock()
 		return
 	}
@@ -137,5 +141,5 @@ func (t *Transfer) Wait(ctx context.Context) error {
 			<-t.Done()
 		}
 	}
-	return t.err
+	return t.Err()
 }

@@ -56,16 +56,15 @@ type Observer interface {
 // and settles each; it ends when none is left.
 type Job struct {
 	Kind     wire.Kind
-	Ops      []Op        // at least one; shared, and never written
-	Size     uint64      // bytes in all
-	Offers   wire.Routes // by their buffers
-	Retries  int         // how often these operations have met ErrAgain
+	Offers   wire.Routes // by the operations' buffers
+	ended    atomic.Bool
+	Ops      []Op   // at least one; shared, and never written
+	Size     uint64 // bytes in all
+	Retries  int    // how often these operations have met ErrAgain
 	Observer Observer
 	Carrier  any // for the transport's own use
 	// Progress, if not nil, goes up by the size of each piece that arrives.
 	Progress *atomic.Int64
-
-	ended atomic.Bool
 
 	mu       sync.Mutex
 	next     int    // the first operation that is not wholly cut
@@ -76,21 +75,23 @@ type Job struct {
 	cause    error
 	failures map[*Op]Failure
 	onEnd    func()
-
-	// These are nil unless WatchOps has been called.
-	missing   []uint64 // for each operation, its bytes that have not arrived
-	onArrival func(*Op)
+	watch    *watch // nil unless WatchOps has been called
 
 	// The job's place in a Queue, guarded by that queue's lock.
 	before, after *Job
 }
 
+type watch struct {
+	missing   []uint64 // for each operation, its bytes that have not arrived
+	onArrival func(*Op)
+}
+
 // WatchOps has f called for each operation as soon as all of it has arrived, with no lock
 // held and before the job ends. It has to be called before the job is started.
 func (j *Job) WatchOps(f func(*Op)) {
-	j.missing, j.onArrival = make([]uint64, len(j.Ops)), f
+	j.watch = &watch{make([]uint64, len(j.Ops)), f}
 	for i := range j.Ops {
-		j.missing[i] = j.Ops[i].Remote.Size
+		j.watch.missing[i] = j.Ops[i].Remote.Size
 	}
 }
 
@@ -136,9 +137,9 @@ func (j *Job) Settle(pieces []Piece) {
 			continue
 		}
 		arrived += p.Size
-		if j.missing != nil {
-			j.missing[p.At] -= p.Size
-			if j.missing[p.At] == 0 {
+		if j.watch != nil {
+			j.watch.missing[p.At] -= p.Size
+			if j.watch.missing[p.At] == 0 {
 				complete = append(complete, p.Op)
 			}
 		}
@@ -150,7 +151,7 @@ func (j *Job) Settle(pieces []Piece) {
 	if complete != nil {
 		j.mu.Unlock()
 		for _, op := range complete {
-			j.onArrival(op)
+			j.watch.onArrival(op)
 		}
 		j.mu.Lock()
 	}

@@ -24,6 +24,7 @@ type Transfer struct {
 }
 
 // blockTransfer is a transfer that moves blocks, with room for their run in the same allocation.
+// It fits in 512 bytes, above which Go allocates more slowly.
 type blockTransfer struct {
 	Transfer
 	run plan.Run
