@@ -46,8 +46,8 @@ func Ranges(p *stride.Plan, op transport.Op) (ops []transport.Op) {
 type Client struct {
 	peer *link.Peer
 	move Mover
-	// These bound the memory of both sides. A block of a tensor may go on as batches.
-	blocks, batches semaphore
+	// These bound the memory of both sides. A chunk of a tensor may go on as batches.
+	chunks, batches semaphore
 
 	mu     sync.Mutex
 	idle   []*remoteStage // the longest idle first
@@ -78,7 +78,7 @@ type remoteStage struct {
 // NewClient connects nothing yet.
 func NewClient(peer *link.Peer, move Mover) *Client {
 	room := min(transport.Cores+1, 8)
-	return &Client{peer: peer, move: move, blocks: make(semaphore, room), batches: make(semaphore, room)}
+	return &Client{peer: peer, move: move, chunks: make(semaphore, room), batches: make(semaphore, room)}
 }
 
 // Close gives back the stages that are not in use.
@@ -91,18 +91,18 @@ func (c *Client) Close() {
 	c.idle = nil
 }
 
-// Run moves a tensor, several blocks at a time, and adds the size of each to progress.
+// Run moves a tensor, several chunks at a time, and adds the size of each to progress.
 func (c *Client) Run(ctx context.Context, job *Job, progress *atomic.Int64) error {
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
-	count, block := job.Plan.Blocks(wire.StageSize, wire.MaxTable)
+	count, chunk := job.Plan.Chunks(wire.StageSize, wire.MaxTable)
 	var next, moved atomic.Int64
 	var working sync.WaitGroup
-	for range min(int64(cap(c.blocks)), count) {
+	for range min(int64(cap(c.chunks)), count) {
 		working.Go(func() {
 			for i := next.Add(1) - 1; i < count && ctx.Err() == nil; i = next.Add(1) - 1 {
-				b := block(i)
-				if err := c.moveBlock(ctx, job, b); err != nil {
+				b := chunk(i)
+				if err := c.moveChunk(ctx, job, b); err != nil {
 					stop(err)
 				} else {
 					progress.Add(b.Runs() * b.Run)
@@ -117,12 +117,12 @@ func (c *Client) Run(ctx context.Context, job *Job, progress *atomic.Int64) erro
 	return context.Cause(ctx)
 }
 
-func (c *Client) moveBlock(ctx context.Context, job *Job, b stride.Plan) (err error) {
+func (c *Client) moveChunk(ctx context.Context, job *Job, b stride.Plan) (err error) {
 	defer panics.Catch(&err)
-	if !c.blocks.take(ctx) {
+	if !c.chunks.take(ctx) {
 		return context.Cause(ctx)
 	}
-	defer c.blocks.give()
+	defer c.chunks.give()
 	size, op := b.Runs()*b.Run, job.Op
 	local := stride.Plan{Shape: b.Shape, Run: b.Run, Local: b.Local, Remote: stride.Dense(b.Shape, b.Run)}.Simplify()
 	if len(local.Shape) == 0 {
@@ -144,17 +144,17 @@ func (c *Client) moveBlock(ctx context.Context, job *Job, b stride.Plan) (err er
 	return err
 }
 
-// moveDense moves a block between the owner's layout and op.Local, where it is dense.
+// moveDense moves a chunk between the owner's layout and op.Local, where it is dense.
 func (c *Client) moveDense(ctx context.Context, job *Job, b stride.Plan, op transport.Op) error {
 	remote := stride.Plan{Shape: b.Shape, Run: b.Run, Local: stride.Dense(b.Shape, b.Run), Remote: b.Remote}.Simplify()
 	if remote.Direct() {
 		return c.move(ctx, job.Kind, job.Offers, job.GPU, Ranges(&remote, op))[op.Index]
 	}
-	block := (&wire.Block{Buffer: op.Remote, Shape: b.Shape, Run: b.Run, View: b.Remote}).Append(nil)
+	chunk := (&wire.Chunk{Buffer: op.Remote, Shape: b.Shape, Run: b.Run, View: b.Remote}).Append(nil)
 	return c.withStage(ctx, func(s *remoteStage) (err error) {
 		op.Remote = s.part(0, len(op.Local))
 		if job.Kind == wire.Read {
-			_, err = c.ask(ctx, s, wire.PackMethod, block)
+			_, err = c.ask(ctx, s, wire.PackMethod, chunk)
 		}
 		if err == nil {
 			if err = c.move(ctx, job.Kind, job.Offers&s.offers, 0, []transport.Op{op})[op.Index]; lost(err) {
@@ -162,7 +162,7 @@ func (c *Client) moveDense(ctx context.Context, job *Job, b stride.Plan, op tran
 			}
 		}
 		if err == nil && job.Kind == wire.Write {
-			_, err = c.ask(ctx, s, wire.UnpackMethod, block)
+			_, err = c.ask(ctx, s, wire.UnpackMethod, chunk)
 		}
 		return err
 	})

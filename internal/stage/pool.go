@@ -15,14 +15,14 @@ import (
 const (
 	// maxStages bounds an owner's memory.
 	maxStages = 256
-	// A holder that has to give up its only stage may finish its block. It has blockGrace
-	// for that, or up to maxBlockTime while the block is on its way through a socket.
-	blockGrace   = time.Second
-	maxBlockTime = 30 * time.Second
+	// A holder that has to give up its only stage may finish its chunk. It has chunkGrace
+	// for that, or up to maxChunkTime while the chunk is on its way through a socket.
+	chunkGrace   = time.Second
+	maxChunkTime = 30 * time.Second
 )
 
 // pool shares an owner's stages equally among the holders that want them. Taking one
-// back is always safe: its holder asks for another, and does that block again.
+// back is always safe: its holder asks for another, and does that chunk again.
 type pool struct {
 	mu    sync.Mutex
 	loans []*loan // oldest first
@@ -33,7 +33,7 @@ type pool struct {
 type loan struct {
 	stream   *link.Stream
 	stage    atomic.Pointer[region.Region] // nil until it has one
-	recalled atomic.Bool                   // it is to end with its current block
+	recalled atomic.Bool                   // it is to end with its current chunk
 	ended    chan struct{}
 }
 
@@ -56,7 +56,7 @@ func (p *pool) borrow(stream *link.Stream) *loan {
 	p.mu.Unlock()
 
 	if victimsLast {
-		victim.awaitBlock(stream)
+		victim.awaitChunk(stream)
 	}
 	if victim != nil {
 		victim.stream.Shutdown()
@@ -79,16 +79,16 @@ func (p *pool) victim(has int) (victim *loan) {
 	return victim
 }
 
-// awaitBlock gives a loan the time to finish its block, unless its successor leaves.
-func (l *loan) awaitBlock(successor *link.Stream) {
+// awaitChunk gives a loan the time to finish its chunk, unless its successor leaves.
+func (l *loan) awaitChunk(successor *link.Stream) {
 	l.recalled.Store(true)
 	for start := time.Now(); !successor.HungUp(); {
 		select {
 		case <-l.ended:
 			return
-		case <-time.After(blockGrace / 10):
+		case <-time.After(chunkGrace / 10):
 		}
-		if waited := time.Since(start); waited > maxBlockTime || waited > blockGrace && !l.stage.Load().Leased() {
+		if waited := time.Since(start); waited > maxChunkTime || waited > chunkGrace && !l.stage.Load().Leased() {
 			return
 		}
 	}

@@ -1,8 +1,8 @@
 // Package stage moves what no transport can take as it lies: tensors whose runs are
 // too short to move one by one, and a GPU's memory.
 //
-// Such a tensor goes in blocks, each dense in the order of the owner's memory.
-// Where the owner's layout is not that already, the owner packs the block into
+// Such a tensor goes in chunks, each dense in the order of the owner's memory.
+// Where the owner's layout is not that already, the owner packs the chunk into
 // a stage: a temporary buffer that any transport can move, and that lasts as long
 // as the stream that asked for it. The holder does the same on its side.
 package stage
@@ -69,7 +69,7 @@ func (s *Server) serve(stream *link.Stream) {
 	}
 	used := false
 	link.AnswerInTurn(stream, func(request wire.Message) (wire.Status, []byte) {
-		// A block takes one request, so an earlier one shows that the holder has had its turn.
+		// A chunk takes one request, so an earlier one shows that the holder has had its turn.
 		if used && l.recalled.Load() {
 			stream.Shutdown()
 			return wire.Unknown, nil
@@ -82,9 +82,9 @@ func (s *Server) serve(stream *link.Stream) {
 func (s *Server) answer(stage *buffer, request wire.Message) (wire.Status, []byte) {
 	switch wire.Method(request.Code) {
 	case wire.PackMethod:
-		return s.copyBlock(stage, request.Body, wire.Read), nil
+		return s.copyChunk(stage, request.Body, wire.Read), nil
 	case wire.UnpackMethod:
-		return s.copyBlock(stage, request.Body, wire.Write), nil
+		return s.copyChunk(stage, request.Body, wire.Write), nil
 	case wire.GatherMethod:
 		return s.copyRanges(stage, request.Body, wire.Read)
 	case wire.ScatterMethod:
@@ -93,17 +93,17 @@ func (s *Server) answer(stage *buffer, request wire.Message) (wire.Status, []byt
 	return wire.BadRequest, nil
 }
 
-func (s *Server) copyBlock(stage *buffer, body []byte, kind wire.Kind) wire.Status {
-	block, err := wire.ParseBlock(body)
+func (s *Server) copyChunk(stage *buffer, body []byte, kind wire.Kind) wire.Status {
+	chunk, err := wire.ParseChunk(body)
 	if err != nil {
 		return wire.BadRequest
 	}
-	r, status := s.regions.Acquire(&block.Buffer, kind, 0)
+	r, status := s.regions.Acquire(&chunk.Buffer, kind, 0)
 	if r == nil {
 		return status
 	}
 	defer r.Release()
-	switch err := (strided{r.Data[block.Buffer.Offset:], r.GPU, block.Shape, block.Run, block.View}).transfer(stage, kind == wire.Write); {
+	switch err := (strided{r.Data[chunk.Buffer.Offset:], r.GPU, chunk.Shape, chunk.Run, chunk.View}).transfer(stage, kind == wire.Write); {
 	case err == nil:
 		return wire.OK
 	case r.GPU != nil:

@@ -142,9 +142,9 @@ func (p *Plan) EachRun(f func(local, remote, size int64)) {
 	f(local, remote, size)
 }
 
-// Blocks cuts a plan that has dimensions into parts of at most size bytes, and
+// Chunks cuts a plan that has dimensions into parts of at most size bytes, and
 // at most tableSize entries of a table. A run has to fit.
-func (p *Plan) Blocks(size, tableSize int64) (count int64, block func(i int64) Plan) {
+func (p *Plan) Chunks(size, tableSize int64) (count int64, chunk func(i int64) Plan) {
 	split, inner := len(p.Shape)-1, p.Run // the dimensions after split stay whole
 	for split > 0 && inner*p.Shape[split] <= size {
 		split, inner = split-1, inner*p.Shape[split]

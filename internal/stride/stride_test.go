@@ -70,7 +70,7 @@ func TestHugeInterleavedFootprintsAreToldApart(t *testing.T) {
 	require.True(t, f.Intersects(f.Shift(1<<15-8)))
 }
 
-func TestBlocksRunsAndCopiesMoveTheSameBytesAsTheOriginalPlan(t *testing.T) {
+func TestChunksRunsAndCopiesMoveTheSameBytesAsTheOriginalPlan(t *testing.T) {
 	random := rand.New(rand.NewPCG(2, 0))
 	for range 5000 {
 		shape, run := randomShape(random), 1+random.Int64N(5)
@@ -93,18 +93,18 @@ func TestBlocksRunsAndCopiesMoveTheSameBytesAsTheOriginalPlan(t *testing.T) {
 			want[to] = src[from[i]]
 		}
 
-		simple, byRuns, byBlocks := p.Simplify(), make([]byte, 1000), make([]byte, 1000)
+		simple, byRuns, byChunks := p.Simplify(), make([]byte, 1000), make([]byte, 1000)
 		simple.EachRun(func(local, remote, size int64) { copy(byRuns[local:][:size], src[remote:]) })
 		require.Equal(t, want, byRuns, "%+v", p)
 		if len(simple.Shape) > 0 {
 			size := simple.Run * (1 + random.Int64N(9))
-			count, block := simple.Blocks(size, 2)
+			count, chunk := simple.Chunks(size, 2)
 			for i := range count {
-				b := block(i)
+				b := chunk(i)
 				require.LessOrEqual(t, b.Runs()*b.Run, size)
-				Copy(b.Shape, b.Run, byBlocks, b.Local, src, b.Remote)
+				Copy(b.Shape, b.Run, byChunks, b.Local, src, b.Remote)
 			}
-			require.Equal(t, want, byBlocks, "%+v", p)
+			require.Equal(t, want, byChunks, "%+v", p)
 		}
 	}
 }

@@ -94,10 +94,10 @@ func FuzzPlacement(f *testing.F) { roundTrips(f, ParsePlacement, (*Placement).Ap
 
 func FuzzLoan(f *testing.F) { roundTrips(f, ParseLoan, (*Loan).Append, goldenLoan) }
 
-func FuzzBlock(f *testing.F) {
-	f.Add(goldenBlock)
+func FuzzChunk(f *testing.F) {
+	f.Add(goldenChunk)
 	f.Fuzz(func(t *testing.T, b []byte) {
-		k, err := ParseBlock(b)
+		k, err := ParseChunk(b)
 		if err != nil {
 			return
 		}

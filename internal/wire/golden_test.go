@@ -123,7 +123,7 @@ var (
 	goldenWait      = unhex(goldenRangeHex + "0300000000000000 e803000000000000 01")
 	goldenGateReply = unhex("0400000000000000 01")
 	goldenAtomics   = unhex("303132333435363738393a3b3c3d3e3f " + goldenRangeHex + "01 ffffffffffffffff 0200000000000000")
-	goldenBlock     = unhex(goldenRangeHex + "04000000 1000000000000000 02 01  02000000 0000000000000000  03000000 f8ffffffffffffff  4000000000000000 0000000000000000")
+	goldenChunk     = unhex(goldenRangeHex + "04000000 1000000000000000 02 01  02000000 0000000000000000  03000000 f8ffffffffffffff  4000000000000000 0000000000000000")
 	goldenPlacement = unhex("0100000000000000 0020000000000000 0010000000000000 0800000000000000 03")
 )
 
@@ -140,7 +140,7 @@ func TestWorkMessagesMatchGolden(t *testing.T) {
 	matches(t, goldenGateReply, GateReply{4, true}, ParseGateReply, (*GateReply).Append)
 	matches(t, goldenAtomics, Atomics{counting(0x30), []Atomic{{goldenRange, true, -1, 2}}}, ParseAtomics, (*Atomics).Append)
 	view := stride.View{Offset: 16, Strides: []int64{0, -8}, Table: []int64{64, 0}}
-	matches(t, goldenBlock, Block{goldenRange, []int64{2, 3}, 4, view}, ParseBlock, (*Block).Append)
+	matches(t, goldenChunk, Chunk{goldenRange, []int64{2, 3}, 4, view}, ParseChunk, (*Chunk).Append)
 	matches(t, goldenPlacement, Placement{1, 8192, 4096, 8, Writable | Droppable}, ParsePlacement, (*Placement).Append)
 	assert.Equal(t, []Method{5, 6, 7, 8, 9, 10, 11, 12, 13},
 		[]Method{WaitMethod, AtomicMethod, PackMethod, UnpackMethod, RequestMethod, AwaitMethod, BeginMethod, LeaveMethod, MapMethod})

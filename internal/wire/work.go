@@ -10,8 +10,8 @@ import (
 const (
 	WaitMethod    Method = 5 + iota // control: a Wait, answered by a value
 	AtomicMethod                    // counter service: Atomics, answered by a status and a value each
-	PackMethod                      // stage service: a Block
-	UnpackMethod                    // stage service: a Block
+	PackMethod                      // stage service: a Chunk
+	UnpackMethod                    // stage service: a Chunk
 	RequestMethod                   // gate service: a Wait, answered by a GateReply
 	AwaitMethod                     // gate service: nothing, answered by a GateReply
 	BeginMethod                     // gate service: nothing, answered by a GateReply
@@ -98,22 +98,22 @@ func ParseAtomics(b []byte) (Atomics, error) {
 	return a, r.check("list of atomics")
 }
 
-// Limits on one Block.
+// Limits on one Chunk.
 const (
 	StageSize = 2 << 20
 	MaxTable  = 4096
 )
 
-// Block is a strided part of a buffer that fits a stage, where it lies densely.
-type Block struct {
+// Chunk is a strided part of a buffer that fits a stage, where it lies densely.
+type Chunk struct {
 	Buffer Range
 	Shape  []int64
 	Run    int64
 	View   stride.View // within Buffer
 }
 
-// Append encodes the block.
-func (k *Block) Append(b []byte) []byte {
+// Append encodes the chunk.
+func (k *Chunk) Append(b []byte) []byte {
 	b = AppendValue(le.AppendUint32(k.Buffer.Append(b), uint32(k.Run)), k.View.Offset)
 	b = append(b, byte(len(k.Shape)), flag(k.View.Table != nil))
 	for d, n := range k.Shape {
@@ -125,25 +125,25 @@ func (k *Block) Append(b []byte) []byte {
 	return b
 }
 
-// ParseBlock decodes a block, and checks that it fits a stage and its own Buffer.
-func ParseBlock(b []byte) (Block, error) {
+// ParseChunk decodes a chunk, and checks that it fits a stage and its own Buffer.
+func ParseChunk(b []byte) (Chunk, error) {
 	r := reader{rest: b}
-	k := Block{Buffer: ParseRange(r.bytes(RangeSize)), Run: int64(r.u32()), View: stride.View{Offset: int64(r.u64())}}
+	k := Chunk{Buffer: ParseRange(r.bytes(RangeSize)), Run: int64(r.u32()), View: stride.View{Offset: int64(r.u64())}}
 	dims, hasTable, size := r.u8(), r.u8() != 0, min(k.Run, StageSize+1)
 	for range dims {
 		n := int64(r.u32())
 		k.Shape, k.View.Strides, size = append(k.Shape, n), append(k.View.Strides, int64(r.u64())), min(size*n, StageSize+1)
 	}
 	if size == 0 || size > StageSize || dims == 0 || hasTable && k.Shape[0] > MaxTable {
-		return k, fmt.Errorf("%w: a block that does not fit a stage", ErrProtocol)
+		return k, fmt.Errorf("%w: a chunk that does not fit a stage", ErrProtocol)
 	}
 	for i := int64(0); hasTable && i < k.Shape[0]; i++ {
 		k.View.Table = append(k.View.Table, int64(r.u64()))
 	}
 	if low, high, ok := k.View.Bounds(k.Shape, k.Run); !ok || low < 0 || uint64(high) > k.Buffer.Size {
-		return k, fmt.Errorf("%w: a block outside its buffer", ErrProtocol)
+		return k, fmt.Errorf("%w: a chunk outside its buffer", ErrProtocol)
 	}
-	return k, r.check("block")
+	return k, r.check("chunk")
 }
 
 // Placement says where in a shared segment a buffer lies.

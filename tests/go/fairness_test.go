@@ -271,7 +271,7 @@ func TestHoldersThatKeepEveryStageStarveNobody(t *testing.T) {
 			r := &rig{t, newManager(t, settingsFor("tcp")), ctx, "tcp", startProcess(t, "tcp")}
 			r.owner.call("LimitDescriptors", uint64(4*stages), nil)
 			b := r.owner.exposeAll(Exposure{Size: 8 * mib, Seed: 1})[0]
-			block := wire.Block{Buffer: handleOf(t, b).Range, Shape: []int64{10}, Run: 1, View: stride.View{Strides: []int64{2}}}
+			block := wire.Chunk{Buffer: handleOf(t, b).Range, Shape: []int64{10}, Run: 1, View: stride.View{Strides: []int64{2}}}
 			pack := (&wire.Message{Code: uint8(wire.PackMethod), Body: block.Append(nil)}).Append(nil)
 			lost := make(chan struct{}, stages)
 			for i := range stages {

@@ -119,7 +119,7 @@ func FuzzOwner(f *testing.F) {
 		wire.CounterService: {Code: byte(wire.AtomicMethod), ID: 1, Body: (&wire.Atomics{All: []wire.Atomic{{Word: anyKey, Operand: 1}}}).Append(nil)},
 		wire.GateService:    {Code: byte(wire.RequestMethod), Body: (&wire.Wait{Counter: anyKey, Write: true}).Append(nil)},
 		wire.MappedService:  {Code: byte(wire.MapMethod), Body: anyKey.Append(nil)},
-		wire.StageService: {Code: byte(wire.UnpackMethod), Body: (&wire.Block{
+		wire.StageService: {Code: byte(wire.UnpackMethod), Body: (&wire.Chunk{
 			Buffer: anyKey, Shape: []int64{10}, Run: 1, View: stride.View{Strides: []int64{2}},
 		}).Append(nil)},
 	} {
