@@ -3,6 +3,7 @@ package rdma_test
 import (
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -23,7 +24,7 @@ type chaoticJob struct {
 }
 
 // trainModel has ranks take steps, some of which fail or move their tensors, while others read and
-// write the model. A read that succeeds checks its own bytes. After a last good step, one has to.
+// write the model. A read that succeeds checks its own bytes, and one with enough time has to succeed.
 func (c *chaos) trainModel(random *rand.Rand) {
 	j := &chaoticJob{chaos: c, Weights: Weights{2 + random.IntN(2), 1 + random.IntN(8), 1 + random.IntN(1<<random.IntN(18)), random.IntN(4)}}
 	j.seeds = map[int64]uint64{0: 0}
@@ -31,13 +32,13 @@ func (c *chaos) trainModel(random *rand.Rand) {
 	if !j.expose(random) {
 		return
 	}
-	var holders sync.WaitGroup
+	var readers, writer sync.WaitGroup
 	var trained atomic.Bool
-	for _, writes := range []bool{false, false, true} {
+	for _, group := range []*sync.WaitGroup{&readers, &readers, &writer} {
 		own := rand.New(rand.NewPCG(random.Uint64(), 0))
-		holders.Go(func() {
+		group.Go(func() {
 			for !trained.Load() && !j.broken() {
-				j.moveAtRandom(own, writes)
+				j.moveAtRandom(own, group == &writer)
 			}
 		})
 	}
@@ -47,8 +48,9 @@ func (c *chaos) trainModel(random *rand.Rand) {
 		j.step(random, step+1, numbered, 6)
 	}
 	trained.Store(true)
-	holders.Wait()
-	j.step(random, steps+1, numbered, 0)
+	writer.Wait()
+	j.step(random, steps+1, numbered, 0) // which a read may be waiting for
+	readers.Wait()
 	if moved, ok := j.move(c.anyHolder(random), ModelMove{Timeout: patience}); ok && moved.Seed != steps+1 {
 		c.Errorf("STALE WEIGHTS: seed %d was read after step %d", moved.Seed, steps+1)
 	} else if ok {
@@ -116,13 +118,12 @@ func (j *chaoticJob) step(random *rand.Rand, seed uint64, numbered bool, failOne
 }
 
 func (j *chaoticJob) moveAtRandom(random *rand.Rand, writes bool) {
-	// After a failure a read waits for the next update, so it cannot be patient.
 	m := ModelMove{Writes: writes, Seed: 1000 + uint64(random.Uint32()>>8), Timeout: time.Duration(1+random.IntN(200)) * time.Millisecond}
 	if writes {
 		time.Sleep(time.Duration(random.IntN(100)) * time.Millisecond)
-		if random.IntN(2) == 0 {
-			m.Timeout = patience
-		}
+	}
+	if random.IntN(2) == 0 {
+		m.Timeout = patience
 	}
 	j.move(j.anyHolder(random), m)
 }
@@ -136,7 +137,7 @@ func (j *chaoticJob) move(a *actor, m ModelMove) (moved Moved, ok bool) {
 	if moved.Kinds != nil {
 		excused := map[string]bool{
 			"timeout":     m.Timeout != patience,
-			"unreachable": j.broken() || m.Writes && containsAll(moved.Message, []string{"may or may not have counted"}),
+			"unreachable": j.broken() || m.Writes && strings.Contains(moved.Message, "may or may not have counted"),
 		}
 		if !excused[moved.Kinds[0]] {
 			j.Errorf("a %s failed for no reason: %s", kind, moved.Message)
