@@ -30,7 +30,7 @@ func (l Local) as(dtype string) Local {
 }
 
 // tablesOf exposes each rank's tensors, in buffers that are numbered by their addresses.
-func tablesOf(t *testing.T, ranks ...[]Local) (tables []*wire.Table) {
+func tablesOf(t testing.TB, ranks ...[]Local) (tables []*wire.Table) {
 	for rank, locals := range ranks {
 		owner, table := &wire.Owner{Instance: wire.Instance{byte(rank)}, PID: uint32(rank)}, new(wire.Table)
 		for _, l := range locals {

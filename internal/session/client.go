@@ -142,31 +142,34 @@ func (c *Client) fetch(ctx context.Context, request wire.Fetch, limit int64) ([]
 	if err != nil {
 		return nil, err
 	}
-	page := func(ctx context.Context, index int) (size int64, text []byte, err error) {
+	fetchPage := func(ctx context.Context, offset int64) (wire.Page, error) {
 		one := request
-		one.Offset = int64(index) * wire.PageSize
+		one.Offset = offset
 		reply, err := caller.Call(ctx, wire.FetchMethod, one.Append(nil))
 		if err != nil {
-			return 0, nil, err
+			return wire.Page{}, err
 		}
-		if len(reply) < 8 {
-			return 0, nil, errLostPlace
+		if len(reply) == 0 {
+			return wire.Page{}, errLostPlace
 		}
-		size, _ = wire.ParseValue(reply[:8])
-		if size < one.Offset || size > limit || int64(len(reply)-8) != min(size-one.Offset, wire.PageSize) {
-			return 0, nil, fmt.Errorf("%w: a page that does not fit its document", wire.ErrProtocol)
-		}
-		return size, reply[8:], nil
+		return wire.ParsePage(reply, offset)
 	}
-	size, first, err := page(ctx, 0)
-	if err != nil || size <= wire.PageSize {
-		return first, err
+	first, err := fetchPage(ctx, 0)
+	if err != nil || first.Size <= wire.PageSize {
+		return first.Text, err
 	}
-	document := make([]byte, size)
-	copy(document, first)
-	return document, inParallel(ctx, int((size-1)/wire.PageSize), pagesAtOnce, func(ctx context.Context, i int) error {
-		_, text, err := page(ctx, i+1)
-		copy(document[(i+1)*wire.PageSize:], text)
+	if first.Size > limit {
+		return nil, fmt.Errorf("%w: a document of %d bytes", wire.ErrProtocol, first.Size)
+	}
+	document := make([]byte, first.Size)
+	copy(document, first.Text)
+	return document, inParallel(ctx, int((first.Size-1)/wire.PageSize), pagesAtOnce, func(ctx context.Context, i int) error {
+		offset := int64(i+1) * wire.PageSize
+		page, err := fetchPage(ctx, offset)
+		if err == nil && page.Size != first.Size {
+			return fmt.Errorf("%w: the pages of a document disagree on its size", wire.ErrProtocol)
+		}
+		copy(document[offset:], page.Text)
 		return err
 	})
 }
@@ -244,13 +247,14 @@ func (v *modelVisit) hashes(ctx context.Context, entries []int64) (hashes []uint
 		if err != nil {
 			return nil, err
 		}
-		if len(reply) != 8*len(request.Entries) {
+		if len(reply) == 0 {
 			return nil, errLostPlace
 		}
-		for ; len(reply) > 0; reply = reply[8:] {
-			hash, _ := wire.ParseValue(reply[:8])
-			hashes = append(hashes, uint64(hash))
+		some, err := wire.ParseHashes(reply, len(request.Entries))
+		if err != nil {
+			return nil, err
 		}
+		hashes = append(hashes, some...)
 	}
 	return hashes, nil
 }

@@ -168,7 +168,7 @@ func (r *Rank) page(f *wire.Fetch) []byte {
 	if generation != f.Generation || f.Offset < 0 || f.Offset > size {
 		return nil
 	}
-	return append(wire.AppendValue(nil, size), document[f.Offset:min(f.Offset+wire.PageSize, size)]...)
+	return (&wire.Page{Size: size, Text: []byte(document[f.Offset:min(f.Offset+wire.PageSize, size)])}).Append(nil)
 }
 
 // hash returns that of an entry's elements, in the order of their indexes. The caller is

@@ -255,7 +255,8 @@ func (h *modelStream) exit(request wire.Exit) replier {
 }
 
 func (h *modelStream) digest(p *place, entries []int64) replier {
-	return func() (_ wire.Status, hashes []byte) {
+	return func() (wire.Status, []byte) {
+		var hashes wire.Hashes
 		for _, entry := range entries {
 			if p == nil || h.ctx.Err() != nil {
 				return wire.OK, nil
@@ -268,9 +269,9 @@ func (h *modelStream) digest(p *place, entries []int64) replier {
 			if status != wire.OK {
 				return status, nil
 			}
-			hashes = wire.AppendValue(hashes, int64(hash))
+			hashes = append(hashes, hash)
 		}
-		return wire.OK, hashes
+		return wire.OK, hashes.Append(nil)
 	}
 }
 

@@ -45,7 +45,13 @@ var (
 	goldenState  = unhex(goldenStampHex + "0600000000000000 0600000000000000 0000000000000000 0000000000000000 00  0300000000000000 0200000000000000 01")
 	goldenFetch  = unhex(goldenRangeHex + "0300000000000000 00f0000000000000 01")
 	goldenDigest = unhex("0900000000000000 0000000000000000 0700000000000000")
+	goldenPage   = unhex("02f0000000000000 7b7d")
+	goldenHashes = unhex("0807060504030201 ffffffffffffffff")
 )
+
+func parseSecondPage(b []byte) (Page, error) { return ParsePage(b, PageSize) }
+
+func parseTwoHashes(b []byte) (Hashes, error) { return ParseHashes(b, 2) }
 
 func exampleModel(t *testing.T) Model {
 	var buffer Handle
@@ -75,6 +81,8 @@ func TestModelServiceMatchesGolden(t *testing.T) {
 	matches(t, goldenState, GateState{stamp, Stamp{Version: 6, Mark: Mark{Step: 6}}, 3, 2, true}, ParseGateState, (*GateState).Append)
 	matches(t, goldenFetch, Fetch{goldenRange, 3, PageSize, true}, ParseFetch, (*Fetch).Append)
 	matches(t, goldenDigest, Digest{9, []int64{0, 7}}, ParseDigest, (*Digest).Append)
+	matches(t, goldenPage, Page{PageSize + 2, []byte("{}")}, parseSecondPage, (*Page).Append)
+	matches(t, goldenHashes, Hashes{0x0102030405060708, math.MaxUint64}, parseTwoHashes, (*Hashes).Append)
 	assert.Equal(t, []Method{24, 25, 26, 27, 28, 29}, []Method{EnterMethod, LookMethod, StartMethod, ExitMethod, FetchMethod, DigestMethod})
 	assert.Equal(t, []int{11, 4096}, []int{int(ModelService), MaxDigests})
 }
@@ -118,6 +126,7 @@ func TestShortMessageIsRefused(t *testing.T) {
 		string(goldenEnter): errorOf(ParseEnter), string(goldenExit): errorOf(ParseExit),
 		string(goldenState): errorOf(ParseGateState), string(goldenFetch): errorOf(ParseFetch),
 		string(goldenDigest[:8]): errorOf(ParseDigest),
+		string(goldenPage):       errorOf(parseSecondPage), string(goldenHashes): errorOf(parseTwoHashes),
 	} {
 		for i := range len(golden) {
 			require.ErrorIs(t, parse([]byte(golden[:i])), ErrProtocol)
@@ -210,3 +219,7 @@ func FuzzGateState(f *testing.F) { roundTrips(f, ParseGateState, (*GateState).Ap
 func FuzzFetch(f *testing.F) { roundTrips(f, ParseFetch, (*Fetch).Append, goldenFetch) }
 
 func FuzzDigest(f *testing.F) { roundTrips(f, ParseDigest, (*Digest).Append, goldenDigest) }
+
+func FuzzPage(f *testing.F) { roundTrips(f, parseSecondPage, (*Page).Append, goldenPage) }
+
+func FuzzHashes(f *testing.F) { roundTrips(f, parseTwoHashes, (*Hashes).Append, goldenHashes) }

@@ -1,6 +1,9 @@
 package wire
 
-import "cmp"
+import (
+	"cmp"
+	"fmt"
+)
 
 // The methods of the model service.
 const (
@@ -8,8 +11,8 @@ const (
 	LookMethod                      // a Range, answered likewise
 	StartMethod                     // a place's number, answered likewise
 	ExitMethod                      // an Exit, answered likewise
-	FetchMethod                     // a Fetch, answered by the document's size and a page of it
-	DigestMethod                    // a Digest, answered by a hash for each entry
+	FetchMethod                     // a Fetch, answered by a Page
+	DigestMethod                    // a Digest, answered by Hashes
 )
 
 // Mark orders the updates of a rank. Ranks are matched by it once their versions cannot be trusted to.
@@ -141,6 +144,25 @@ func ParseFetch(b []byte) (Fetch, error) {
 	return f, r.check("request for a page")
 }
 
+// Page is part of a document.
+type Page struct {
+	Size int64 // of the whole document
+	Text []byte
+}
+
+// Append encodes the reply.
+func (p *Page) Append(b []byte) []byte { return append(AppendValue(b, p.Size), p.Text...) }
+
+// ParsePage decodes the reply to a request at that offset, which is not negative. Its Text is part of b.
+func ParsePage(b []byte, offset int64) (Page, error) {
+	r := reader{rest: b}
+	p := Page{Size: r.i64()}
+	if p.Text = r.rest; r.short || p.Size < offset || int64(len(p.Text)) != min(p.Size-offset, PageSize) {
+		return Page{}, fmt.Errorf("%w: a page that does not fit its document", ErrProtocol)
+	}
+	return p, nil
+}
+
 // MaxDigests is how many entries one Digest can name.
 const MaxDigests = 4096
 
@@ -162,4 +184,27 @@ func ParseDigest(b []byte) (Digest, error) {
 		d.Entries = append(d.Entries, r.i64())
 	}
 	return d, r.check("request for hashes")
+}
+
+// Hashes has one for each entry of a [Digest].
+type Hashes []uint64
+
+// Append encodes the reply.
+func (h *Hashes) Append(b []byte) []byte {
+	for _, hash := range *h {
+		b = le.AppendUint64(b, hash)
+	}
+	return b
+}
+
+// ParseHashes decodes the reply to a request for that many.
+func ParseHashes(b []byte, count int) (Hashes, error) {
+	if len(b) != 8*count {
+		return nil, fmt.Errorf("%w: %d bytes for %d hashes", ErrProtocol, len(b), count)
+	}
+	h := make(Hashes, count)
+	for i := range h {
+		h[i] = le.Uint64(b[8*i:])
+	}
+	return h, nil
 }

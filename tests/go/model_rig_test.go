@@ -93,7 +93,7 @@ func (r *rig) newProxiedJob(w Weights, inspect func(request wire.Message) bool) 
 		ranks = append(ranks, startProcess(r, r.route).newRank(RankSpec{Weights: w, Rank: rank}))
 	}
 	last := ranks[w.Ranks-1]
-	last.model = proxyModel(r, last.model, inspect)
+	last.model = proxyModel(r, last.model, inspect, func(*wire.Message) {})
 	return r.jobOf(w, ranks...)
 }
 
@@ -163,8 +163,8 @@ func (j *job) write(seed uint64) (int64, error) {
 
 // proxyModel returns a rank's handle that leads through a proxy, over plain TCP. inspect sees
 // each request to the model service, and one with no code for each new stream. If it
-// returns false, the stream is cut instead.
-func proxyModel(t testing.TB, m rdma.Model, inspect func(request wire.Message) bool) rdma.Model {
+// returns false, the stream is cut instead. damage may change each reply.
+func proxyModel(t testing.TB, m rdma.Model, inspect func(request wire.Message) bool, damage func(reply *wire.Message)) rdma.Model {
 	target := handleOf(t, m.Buffers()[0]).Owner.Local
 	address := serve(t, func(holder net.Conn) {
 		owner, err := net.Dial("tcp", target)
@@ -172,14 +172,25 @@ func proxyModel(t testing.TB, m rdma.Model, inspect func(request wire.Message) b
 			return
 		}
 		defer func() { _ = owner.Close() }()
-		go func() {
-			_, _ = io.Copy(holder, owner)
-			_ = holder.Close()
-		}()
-		if hello, err := wire.ReadHello(io.TeeReader(holder, owner)); err != nil || hello.Service != wire.ModelService {
+		hello, err := wire.ReadHello(io.TeeReader(holder, owner))
+		if err != nil || hello.Service != wire.ModelService {
+			go func() {
+				_, _ = io.Copy(holder, owner)
+				_ = holder.Close()
+			}()
 			_, _ = io.Copy(owner, holder)
 			return
 		}
+		go func() {
+			for _, err := wire.ReadWelcome(io.TeeReader(owner, holder)); err == nil; {
+				var reply wire.Message
+				if reply, err = wire.ReadMessage(owner); err == nil {
+					damage(&reply)
+					_, err = holder.Write(reply.Append(nil))
+				}
+			}
+			_ = holder.Close()
+		}()
 		for goesOn := inspect(wire.Message{}); goesOn; {
 			request, err := wire.ReadMessage(holder)
 			if goesOn = err == nil && inspect(request); goesOn {

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -16,10 +18,13 @@ import (
 	"monarch_rdma/pkg/rdma"
 )
 
+func smallTensors(m *rdma.Manager, options ...rdma.ExposeOption) []rdma.Named[rdma.Tensor] {
+	return []rdma.Named[rdma.Tensor]{{Key: "w", Value: must(m.ExposeTensor(rdma.NewArray(pattern(8, 1), "uint8", 1, 8), options...))}}
+}
+
 func smallModel(t testing.TB, options ...rdma.ExposeOption) *rdma.ModelOwner {
 	m := newManager(t, settingsFor("tcp"))
-	tensor := must(m.ExposeTensor(rdma.NewArray(pattern(8, 1), "uint8", 1, 8), options...))
-	return must(m.ExposeModel([]rdma.Named[rdma.Tensor]{{Key: "w", Value: tensor}}, rdma.ModelOptions{Outline: "{}"}, options...))
+	return must(m.ExposeModel(smallTensors(m, options...), rdma.ModelOptions{Outline: "{}"}, options...))
 }
 
 // requireUpdates checks that nobody holds the gate, since it puts nobody out.
@@ -67,6 +72,59 @@ func FuzzModelService(f *testing.F) {
 		requireUpdates(t, owner)
 		require.True(t, dialModel(t, owner.Model()).enter(wire.Enter{}).Inside)
 	})
+}
+
+// FuzzModelHolder damages one reply of one rank, to a read that fetches a table and an outline and compares hashes.
+// The read may fail, but it ends, and the next one succeeds.
+func FuzzModelHolder(f *testing.F) {
+	m := newManager(f, settingsFor("tcp"))
+	honest, damaged := smallModel(f), must(m.ExposeModel(smallTensors(m), rdma.ModelOptions{}))
+	require.NoError(f, damaged.SetOutline(strings.Repeat(" ", wire.PageSize+1)))
+	require.NoError(f, damaged.SetTensors(smallTensors(m)))
+	const replies = 6 // enter, table, two pages of the outline, hashes, exit
+	for reply := range uint8(replies) {
+		f.Add(reply, uint8(0), uint16(0), []byte{}, true)
+		f.Add(reply, uint8(0), uint16(9), []byte{}, true)
+		f.Add(reply, uint8(0xee), uint16(0), []byte{}, false)
+		for _, at := range []uint16{0, 7, 33, 66} {
+			f.Add(reply, uint8(0), at, []byte{0x7f}, false)
+		}
+	}
+	f.Fuzz(func(t *testing.T, nth, status uint8, at uint16, patch []byte, cut bool) {
+		var seen atomic.Int32
+		var over atomic.Bool
+		proxied := proxyModel(t, damaged.Model(), func(wire.Message) bool { return true }, func(reply *wire.Message) {
+			if seen.Add(1) != int32(nth%replies)+1 || over.Load() {
+				return
+			}
+			reply.Code ^= status
+			start := min(int(at), len(reply.Body))
+			if copy(reply.Body[start:], patch); cut {
+				reply.Body = reply.Body[:start]
+			}
+		})
+		manager, model := newManager(t, settingsFor("tcp")), must(rdma.MergeModels(honest.Model(), proxied))
+		read := func(timeout time.Duration) error {
+			dst := newGuarded(make([]byte, 8))
+			plan := must(must(manager.OpenModel(model)).PlanRead(state{bytesArray("w", dst.inner(), 8)}, rdma.PlanOptions{}))
+			err := must(plan.Start(timeout)).Wait(t.Context())
+			require.True(t, dst.intact() && (err != nil || bytes.Equal(pattern(8, 1), dst.inner())))
+			return err
+		}
+		require.NotContains(t, fmt.Sprint(read(100*time.Millisecond)), "internal error")
+		over.Store(true)
+		require.NoError(t, read(patience))
+	})
+}
+
+func TestDigestIsTheXXH3OfTheElementsInTheOrderOfTheirIndexes(t *testing.T) {
+	m := newManager(t, settingsFor("tcp"))
+	abc := rdma.Array{Data: []byte("c.b.a"), DType: "uint8", Layout: rdma.Layout{Offset: 4, ItemSize: 1, Shape: []int64{3}, Strides: []int64{-2}}}
+	owner := must(m.ExposeModel([]rdma.Named[rdma.Tensor]{{Key: "w", Value: must(m.ExposeTensor(abc))}}, rdma.ModelOptions{}))
+	s := dialModel(t, owner.Model())
+	require.True(t, s.enter(wire.Enter{}).Inside)
+	_, reply := s.call(wire.DigestMethod, (&wire.Digest{Entries: []int64{0}}).Append(nil))
+	assert.Equal(t, wire.Hashes{0x78af5f94892f3950}, must(wire.ParseHashes(reply, 1)))
 }
 
 func TestModelServiceGivesNothingWithoutTheKeyAndNoWriteToAReadOnlyModel(t *testing.T) {
