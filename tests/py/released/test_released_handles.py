@@ -18,11 +18,7 @@ from support import MIB, ROUTES, Peer, pattern
 
 pytestmark = [pytest.mark.host_only, pytest.mark.timeout(900)]
 
-WITHOUT_DIRECT_COPIES = [
-    sys.executable,
-    "-c",
-    "import os, sys, monarch_rdma._bench.seccomp as s; s.forbid_process_vm(); os.execvp(sys.argv[1], sys.argv[1:])",
-]
+WITHOUT_DIRECT_COPIES = [sys.executable, Path(__file__).with_name("relayed.py")]
 # Each way to connect: its route, a wrapper for both peers, and their settings.
 WAYS = {route: (route, [], {}) for route in ROUTES} | {
     "relay": ("memory", WITHOUT_DIRECT_COPIES, {}),
