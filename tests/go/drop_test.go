@@ -66,6 +66,33 @@ func TestOldHandleNeverReachesALaterBufferThatAnotherHolderHasUsed(t *testing.T)
 	})
 }
 
+// Here the later buffer has the old one's address, size and slot, and often its key on a device.
+func TestOldHandleNeverReachesItsMemoryOnceThatIsExposedAgain(t *testing.T) {
+	onEachRouteAndMapped(t, func(r *rig) {
+		dst := make([]byte, 64)
+		backing := rdma.NewBacking(dst) // so that no other registration takes the key
+		defer backing.Release()
+		within, tries := rdma.Within(backing), 1
+		if r.route == "ibverbs" && !testing.Short() {
+			tries = 8 // the two holders have to pick the same NIC, which is left to chance
+		}
+		for range tries {
+			owner, other := startProcess(r, r.route), newManager(r, settingsFor(r.route))
+			var old rdma.Buffer
+			b := owner.expose(len(dst), 1)
+			for range 3 { // the first rounds connect, which takes keys too
+				require.NoError(r, r.Read(r.ctx, dst, b, within))
+				old = b
+				owner.call("ExposeAgain", old, &b)
+				require.NoError(r, other.Read(r.ctx, dst, b, within))
+			}
+			clear(dst)
+			require.ErrorIs(r, r.Write(r.ctx, old, dst, within), rdma.ErrDropped)
+			require.True(r, owner.holds(b, pattern(len(dst), 1)))
+		}
+	})
+}
+
 func TestDropSucceedsOnceTheOwnerHasExited(t *testing.T) {
 	onEachRoute(t, func(r *rig) {
 		stranger := startProcess(r, r.route)

@@ -114,16 +114,28 @@ func (c *Child) Holdings(_ bool, h *Holdings) error {
 type Repetition struct {
 	Buffer rdma.Buffer
 	Rounds int
+	GPU    bool // the local memory is on one
+	Keep   bool // and is not freed afterwards
 }
 
 func (c *Child) Repeat(r Repetition, _ *bool) error {
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()
-	local := make([]byte, r.Buffer.Size())
+	memory := place(make([]byte, r.Buffer.Size()), false, r.GPU)
+	local, within := memory.inner(), rdma.Option{}
+	if r.GPU {
+		backing := memory.gpu.NewBacking(memory.guarded)
+		within = rdma.Within(backing)
+		if !r.Keep {
+			defer memory.free()
+			defer backing.Release()
+		}
+	}
 	for range r.Rounds {
 		action := c.manager.NewAction()
-		own, err := c.manager.Expose(local)
-		err = errors.Join(err, c.manager.Drop(ctx, own), c.manager.Read(ctx, local, r.Buffer), action.Write(r.Buffer, local), action.Run(ctx))
+		own, err := c.manager.Expose(local, rdma.OnGPU(memory.gpu))
+		err = errors.Join(err, c.manager.Drop(ctx, own), c.manager.Read(ctx, local, r.Buffer, within))
+		err = errors.Join(err, action.Write(r.Buffer, local, within), action.Run(ctx))
 		if action.Release(); err != nil {
 			return err
 		}
@@ -132,32 +144,36 @@ func (c *Child) Repeat(r Repetition, _ *bool) error {
 }
 
 func TestNeitherSideGrowsWithTheOperationsDone(t *testing.T) {
-	onEachRouteAndMapped(t, func(r *rig) {
-		rounds := 1000
-		if testing.Short() {
-			rounds = 300
-		}
-		holder, b := startProcess(r, r.route), r.owner.exposeAll(Exposure{Size: 64})[0]
-		// Caches fill once, but a leak shows in every stretch.
-		var grown []string
-		for range 5 {
-			var before, after [2]Holdings
-			r.owner.call("Holdings", true, &before[0])
-			holder.call("Holdings", true, &before[1])
-			holder.call("Repeat", Repetition{b, rounds}, nil)
-			r.owner.call("Holdings", true, &after[0])
-			holder.call("Holdings", true, &after[1])
-			grown = nil
-			for i, side := range []string{"owner", "holder"} {
-				was, is := before[i], after[i]
-				if is.Objects-was.Objects >= rounds/2 || is.Bytes-was.Bytes >= 16*rounds || is.Descriptors > was.Descriptors || is.Goroutines > was.Goroutines {
-					grown = append(grown, fmt.Sprintf("the %s, from %+v to %+v", side, was, is))
-				}
+	onEachRouteAndMapped(t, func(r *rig) { r.requireNoGrowth(Repetition{Buffer: r.owner.exposeAll(Exposure{Size: 64})[0]}) })
+}
+
+func (r *rig) requireNoGrowth(work Repetition) {
+	work.Rounds = 1000
+	if testing.Short() {
+		work.Rounds = 300
+	}
+	holder := startProcess(r, r.route)
+	// Caches fill once, but a leak shows in every stretch. Each is twice as long as the last,
+	// which outlasts the slow filling of Go's own caches, and makes a leaking slice or map grow.
+	var grown []string
+	for range 5 {
+		var before, after [2]Holdings
+		r.owner.call("Holdings", true, &before[0])
+		holder.call("Holdings", true, &before[1])
+		holder.call("Repeat", work, nil)
+		r.owner.call("Holdings", true, &after[0])
+		holder.call("Holdings", true, &after[1])
+		grown = nil
+		for i, side := range []string{"owner", "holder"} {
+			was, is := before[i], after[i]
+			if is.Objects-was.Objects >= work.Rounds/2 || is.Bytes-was.Bytes >= 16*work.Rounds || is.Descriptors > was.Descriptors || is.Goroutines > was.Goroutines {
+				grown = append(grown, fmt.Sprintf("the %s, from %+v to %+v", side, was, is))
 			}
-			if grown == nil {
-				break
-			}
 		}
-		assert.Empty(r, grown)
-	})
+		if grown == nil {
+			break
+		}
+		work.Rounds *= 2
+	}
+	assert.Empty(r, grown)
 }

@@ -123,6 +123,16 @@ func (c *Child) Drop(b rdma.Buffer, _ *bool) error {
 	return err
 }
 
+// ExposeAgain drops a buffer, and exposes its memory as a new one.
+func (c *Child) ExposeAgain(old rdma.Buffer, b *rdma.Buffer) (err error) {
+	g := c.placed(old.ID())
+	if err = c.manager.Drop(context.Background(), old); err == nil {
+		*b, err = c.expose(g.inner(), rdma.OnGPU(g.gpu))
+		c.memory.Store(b.ID(), g)
+	}
+	return err
+}
+
 func (c *Child) Set(setting [2]string, _ *bool) error {
 	s := c.manager.Settings()
 	return errors.Join(s.Set(setting[0], setting[1]), c.manager.Configure(s))

@@ -81,6 +81,9 @@ func onRoutesAmong(t *testing.T, named []string, test func(r *rig)) {
 }
 
 func onRoutes(t *testing.T, routes []string, test func(r *rig)) {
+	if len(routes) == 0 { // or the test would pass without having run
+		t.Skip("needs a route that is not in this run: see RDMA_TEST_ROUTES")
+	}
 	for _, route := range routes {
 		t.Run(route, func(t *testing.T) {
 			ctx, cancel := context.WithTimeout(t.Context(), 3*patience)
