@@ -71,8 +71,11 @@ func TestCancelledTransferLeavesItsLocalMemoryAloneFromTheMomentThatItEnds(t *te
 				from, to, start = local, memory, func() (*rdma.Transfer, error) { return r.StartWrite(b, local, patience, within) }
 			}
 			// A transfer may be done before it can be cancelled.
-			cancelled := 0
-			for round := 0; cancelled < 3 && round < 200; round++ {
+			cancelled, enough := 0, 3
+			if r.route == "memory" { // where a cancel often falls between two copies
+				enough = 8
+			}
+			for round := 0; cancelled < enough && round < 200; round++ {
 				clear(to)
 				stamp(from, moved)
 				transfer, err := start()
