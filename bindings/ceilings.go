@@ -7,64 +7,68 @@ import (
 	"monarch_rdma/internal/transport"
 )
 
-// These serve the benchmark: see package ceiling. Times are in nanoseconds.
+// These serve the benchmark alone: see package ceiling. They keep the GIL while they run,
+// which nothing else in that process wants meanwhile. Times are in nanoseconds.
 
-var ceilingSockets ceiling.Sockets
-
-func nanoseconds(took time.Duration, err error) int64 {
-	if err != nil {
-		return fail(err)
-	}
-	return took.Nanoseconds()
+func timed(f func() (time.Duration, error)) (int64, error) {
+	return number(func() (int64, error) {
+		took, err := f()
+		return took.Nanoseconds(), err
+	})
 }
 
-// WaitCeilingMemcpy is ceiling.Memcpy.
-func WaitCeilingMemcpy(to, from, size int64) (result int64) {
-	defer rescue(&result)
-	return nanoseconds(ceiling.Memcpy(memory(to, size), memory(from, size), transport.Cores))
+// CeilingMemcpy is [ceiling.Memcpy].
+func CeilingMemcpy(to, from, size int64) (int64, error) {
+	return timed(func() (time.Duration, error) {
+		return ceiling.Memcpy(memory(to, size), memory(from, size), transport.Cores)
+	})
 }
 
-// WaitCeilingCopy is ceiling.Copy.
-func WaitCeilingCopy(pid int64, write bool, address, size, remote int64) (result int64) {
-	defer rescue(&result)
-	return nanoseconds(ceiling.Copy(int(pid), write, memory(address, size), uintptr(remote), transport.Cores))
+// CeilingCopy is [ceiling.Copy].
+func CeilingCopy(pid int64, write bool, address, size, remote int64) (int64, error) {
+	return timed(func() (time.Duration, error) {
+		return ceiling.Copy(int(pid), write, memory(address, size), uintptr(remote), transport.Cores)
+	})
 }
 
-// WaitCeilingSmallCopy is ceiling.SmallCopy.
-func WaitCeilingSmallCopy(pid, address, size, remote, count int64) (result int64) {
-	defer rescue(&result)
-	return nanoseconds(ceiling.SmallCopy(int(pid), memory(address, size), uintptr(remote), int(count)))
+// CeilingSmallCopy is [ceiling.SmallCopy].
+func CeilingSmallCopy(pid, address, size, remote, count int64) (int64, error) {
+	return timed(func() (time.Duration, error) {
+		return ceiling.SmallCopy(int(pid), memory(address, size), uintptr(remote), int(count))
+	})
 }
 
-// WaitCeilingGather is ceiling.Gather, on two arrays of addresses.
-func WaitCeilingGather(pid, local, remote, count, size int64) (result int64) {
-	defer rescue(&result)
-	return nanoseconds(ceiling.Gather(int(pid), array[uintptr](local, count), array[uintptr](remote, count), int(size)))
+// CeilingGather is [ceiling.Gather], on two arrays of addresses.
+func CeilingGather(pid, local, remote, count, size int64) (int64, error) {
+	return timed(func() (time.Duration, error) {
+		return ceiling.Gather(int(pid), slice[uintptr](local, count), slice[uintptr](remote, count), int(size))
+	})
 }
 
-// CeilingServe is ceiling.Serve.
-func CeilingServe(address, size int64) (result int64) {
-	defer rescue(&result)
-	port, err := ceiling.Serve(memory(address, size), transport.Cores)
-	return int64(port) + fail(err)
+// CeilingServe is [ceiling.Serve].
+func CeilingServe(address, size int64) (int64, error) {
+	return number(func() (int64, error) {
+		port, err := ceiling.Serve(memory(address, size), transport.Cores)
+		return int64(port), err
+	})
 }
 
-// WaitCeilingDial connects the sockets that the next two use.
-func WaitCeilingDial(port int64) (result int64) {
-	defer rescue(&result)
-	var err error
-	ceilingSockets, err = ceiling.Dial(int(port), transport.Cores)
-	return fail(err)
+// CeilingDial returns an object of sockets, for the next two.
+func CeilingDial(port int64) (int64, error) {
+	return number(func() (int64, error) {
+		sockets, err := ceiling.Dial(int(port), transport.Cores)
+		return objects.add(sockets), err
+	})
 }
 
-// WaitCeilingStream is Sockets.Stream.
-func WaitCeilingStream(write bool, address, size int64) (result int64) {
-	defer rescue(&result)
-	return nanoseconds(ceilingSockets.Stream(write, memory(address, size)))
+// CeilingStream is [ceiling.Sockets.Stream].
+func CeilingStream(id int64, write bool, address, size int64) (int64, error) {
+	return timed(func() (time.Duration, error) { return object[ceiling.Sockets](id).Stream(write, memory(address, size)) })
 }
 
-// WaitCeilingRoundTrip is Sockets.RoundTrip.
-func WaitCeilingRoundTrip(address, size, count int64) (result int64) {
-	defer rescue(&result)
-	return nanoseconds(ceilingSockets.RoundTrip(memory(address, size), int(count)))
+// CeilingRoundTrip is [ceiling.Sockets.RoundTrip].
+func CeilingRoundTrip(id, address, size, count int64) (int64, error) {
+	return timed(func() (time.Duration, error) {
+		return object[ceiling.Sockets](id).RoundTrip(memory(address, size), int(count))
+	})
 }

@@ -4,82 +4,68 @@ import (
 	"context"
 	"log/slog"
 	"sync"
+
+	"monarch_rdma/pkg/rdma"
 )
 
-// events is the one way that Go tells Python anything.
+// events is the one way that Go tells Python anything unasked.
 var events = eventQueue{ready: make(chan struct{}, 1)}
 
 type eventQueue struct {
 	ready chan struct{}
 
-	mu    sync.Mutex
-	batch eventBatch
-	// The release of heldBack is kept out of the batch, and noted in withheld.
-	heldBack uint64
-	withheld bool
+	mu       sync.Mutex
+	batch    eventBatch
+	released []int64
+	dropping int // calls of Drop under way, after which Python collects the releases itself
 }
 
 type eventBatch struct {
-	Ended    []int64     `json:"ended,omitempty"`
-	Released []string    `json:"released,omitempty"`
-	Logs     [][2]any    `json:"logs,omitempty"`
-	Staged   [][2]string `json:"staged,omitempty"` // a kind of operation, and why
+	Ended  []int64     `json:"ended,omitempty"`
+	Logs   [][2]any    `json:"logs,omitempty"`
+	Staged [][2]string `json:"staged,omitempty"` // a kind of operation, and why
 }
 
 func (q *eventQueue) post(add func(*eventBatch)) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	add(&q.batch)
+	q.wake()
+}
+
+func (q *eventQueue) wake() {
 	select {
 	case q.ready <- struct{}{}:
 	default:
 	}
 }
 
-func (q *eventQueue) ended(ticket int64) {
-	q.post(func(b *eventBatch) { b.Ended = append(b.Ended, ticket) })
-}
-
-func (q *eventQueue) released(id uint64) {
-	q.mu.Lock()
-	withhold := id == q.heldBack
-	q.withheld = q.withheld || withhold
-	q.mu.Unlock()
-	if !withhold {
-		q.post(func(b *eventBatch) { b.Released = append(b.Released, decimal(int64(id))) })
+// reportRelease is an option of every buffer that Python exposes.
+var reportRelease = rdma.OnRelease(func(id uint64) {
+	owners.take(int64(id))
+	events.mu.Lock()
+	defer events.mu.Unlock()
+	events.released = append(events.released, int64(id))
+	if events.dropping == 0 {
+		events.wake()
 	}
-}
+})
 
-// holdBack spares the event thread a release that the caller may report
-// itself. The GIL keeps it to one buffer at a time.
-func (q *eventQueue) holdBack(id uint64) (resume func(reported bool)) {
+func (q *eventQueue) addDropping(count int) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	q.heldBack, q.withheld = id, false
-	return func(reported bool) {
-		q.mu.Lock()
-		owed := q.withheld && !reported
-		q.heldBack = 0
-		q.mu.Unlock()
-		if owed {
-			q.released(id)
-		}
-	}
+	q.dropping += count
 }
 
-// WaitEvents waits until something has happened, and returns it in JSON.
-func WaitEvents() string {
-	<-events.ready
-	return PollEvents()
-}
-
-// PollEvents is WaitEvents without the wait.
-func PollEvents() string {
-	events.mu.Lock()
-	batch := events.batch
-	events.batch = eventBatch{}
-	events.mu.Unlock()
-	return toJSON(batch)
+// TakeEvents returns the tickets that have ended with nobody waiting, and the lines for the log.
+func TakeEvents() (string, error) {
+	return document(func() (any, error) {
+		events.mu.Lock()
+		defer events.mu.Unlock()
+		batch := events.batch
+		events.batch = eventBatch{}
+		return batch, nil
+	})
 }
 
 // logForwarder passes messages to Python's logging, at its levels.
@@ -90,12 +76,14 @@ func (f logForwarder) WithAttrs([]slog.Attr) slog.Handler     { return f }
 func (f logForwarder) WithGroup(string) slog.Handler          { return f }
 
 func (logForwarder) Handle(_ context.Context, record slog.Record) error {
-	events.post(func(b *eventBatch) { b.Logs = append(b.Logs, [2]any{20 + int(record.Level)*10/4, record.Message}) })
-	record.Attrs(func(attr slog.Attr) bool {
-		if attr.Key == "staged" {
-			events.post(func(b *eventBatch) { b.Staged = append(b.Staged, [2]string{attr.Value.String(), record.Message}) })
-		}
-		return true
+	events.post(func(b *eventBatch) {
+		b.Logs = append(b.Logs, [2]any{20 + int(record.Level)*10/4, record.Message})
+		record.Attrs(func(attr slog.Attr) bool {
+			if attr.Key == "staged" {
+				b.Staged = append(b.Staged, [2]string{attr.Value.String(), record.Message})
+			}
+			return true
+		})
 	})
 	return nil
 }

@@ -1,149 +1,153 @@
 package bindings
 
 import (
-	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
-	"monarch_rdma/pkg/rdma"
+	"monarch_rdma/internal/panics"
 )
 
 // The states of a ticket.
 const (
-	succeeded = iota
+	succeeded = iota // with nothing more to tell
 	pending
-	failed
+	ended // with an [Outcome]
 )
 
-// tickets holds the transfers whose end Python has not seen. Several of its
-// threads may ask after one, so asking takes nothing away that another needs:
-// a ticket that is not here has succeeded, or its failure has been published.
-var tickets = ticketTable{byID: map[int64]*ticket{}, cells: map[int64][]int64{}}
-
-type ticketTable struct {
-	mu   sync.Mutex
-	byID map[int64]*ticket
-	// cells are the results wanted of tickets about to be issued. The GIL guards it.
-	cells map[int64][]int64
+// operation is what a ticket stands for: an [rdma.Transfer], or a task.
+type operation interface {
+	Ended() bool
+	Err() error
+	Poll(time.Duration) bool
+	Glance() bool
+	AfterEnd(func())
+	Transports() []string
 }
+
+// tickets holds the operations whose end Python has not published. Several of its threads
+// may ask after one, so asking takes nothing away that another needs. A ticket that is not
+// here has succeeded, or has been published.
+var tickets table[*ticket]
 
 type ticket struct {
-	transfer *rdma.Transfer
-	cell     []int64
-	waiters  int // threads in attend, which need no event; guarded by the table's mu
+	operation
+	value   func() any // nil if it has none
+	watched bool       // its outcome is wanted even if it succeeds with no value
+
+	mu      sync.Mutex
+	waiters int // threads in attend, which need no event
 }
 
-// Observe has the results of a ticket about to be issued written to two numbers,
-// by the time that its end is seen: its value, and a bit for each route it used.
-// An address of zero takes that back.
-func Observe(id, address int64) int64 {
-	if delete(tickets.cells, id); address != 0 {
-		tickets.cells[id] = array[int64](address, 2)
-	}
-	return 0
+// watched is the tickets about to be issued whose outcome is wanted in any case.
+var watched table[bool]
+
+// Watch has a ticket that is about to be issued end with an [Outcome], whatever that is.
+func Watch(id int64) (int64, error) {
+	return nothing(func() error {
+		watched.set(id, true)
+		return nil
+	})
 }
 
-func stateOf(t *rdma.Transfer, cell []int64) int64 {
-	if !t.Ended() {
+func (t *ticket) state() int64 {
+	switch {
+	case !t.Ended():
 		return pending
-	}
-	if cell != nil {
-		cell[0] = t.Value()
-		for _, name := range t.Transports() {
-			cell[1] |= 1 << slices.Index([]string{"memory", "ibverbs", "tcp"}, name)
-		}
-	}
-	if t.Err() != nil {
-		return failed
+	case t.Err() != nil || t.value != nil || t.watched:
+		return ended
 	}
 	return succeeded
 }
 
-func (table *ticketTable) issue(id int64, t *rdma.Transfer, err error) (int64, error) {
-	if err != nil {
-		return 0, err
+// issue files an operation that has just been started, and returns its state.
+func issue(id int64, o operation, value func() any) int64 {
+	t := &ticket{operation: o, value: value, watched: watched.take(id)}
+	state := t.state()
+	if state != succeeded {
+		tickets.set(id, t)
 	}
-	cell := table.cells[id]
-	state := stateOf(t, cell)
-	if state == succeeded {
-		return state, nil
-	}
-	entry := &ticket{transfer: t, cell: cell}
-	table.mu.Lock()
-	table.byID[id] = entry
-	table.mu.Unlock()
 	if state == pending {
-		t.AfterEnd(func() {
-			table.mu.Lock()
-			defer table.mu.Unlock()
-			if entry.waiters == 0 && table.byID[id] != nil {
-				events.ended(id)
+		o.AfterEnd(func() {
+			t.mu.Lock()
+			defer t.mu.Unlock()
+			if t.waiters == 0 && tickets.get(id) != nil {
+				events.post(func(b *eventBatch) { b.Ended = append(b.Ended, id) })
 			}
 		})
 	}
-	return state, nil
-}
-
-func (table *ticketTable) failure(id int64) error {
-	table.mu.Lock()
-	defer table.mu.Unlock()
-	if entry := table.byID[id]; entry != nil {
-		return entry.transfer.Err()
-	}
-	return nil
-}
-
-func (table *ticketTable) remove(id int64) {
-	table.mu.Lock()
-	defer table.mu.Unlock()
-	delete(table.byID, id)
-}
-
-// WaitTicket waits up to some seconds for a ticket's end, and returns its state.
-func WaitTicket(id int64, seconds float64) int64 {
-	defer func() { lastWake.Store(int64(time.Since(loaded))) }()
-	return attend(id, func(t *rdma.Transfer) bool { return t.Poll(duration(seconds)) })
-}
-
-// PollTicket returns a ticket's state, and says that no thread is going to wait for it.
-func PollTicket(id int64) int64 {
-	return attend(id, func(t *rdma.Transfer) bool { return t.Poll(0) })
-}
-
-// GlanceTicket returns a ticket's state after [rdma.Transfer.Glance].
-func GlanceTicket(id int64) int64 { return attend(id, (*rdma.Transfer).Glance) }
-
-var (
-	loaded   = time.Now()
-	lastWake atomic.Int64
-)
-
-// SinceWake returns the seconds since WaitTicket last returned. Right after it,
-// that is how long the GIL took to get back.
-func SinceWake() float64 { return (time.Since(loaded) - time.Duration(lastWake.Load())).Seconds() }
-
-func attend(id int64, wait func(*rdma.Transfer) bool) (state int64) {
-	defer rescue(&state)
-	tickets.mu.Lock()
-	entry := tickets.byID[id]
-	if entry == nil {
-		tickets.mu.Unlock()
-		return succeeded
-	}
-	entry.waiters++
-	tickets.mu.Unlock()
-
-	wait(entry.transfer)
-
-	tickets.mu.Lock()
-	defer tickets.mu.Unlock()
-	entry.waiters--
-	if state = stateOf(entry.transfer, entry.cell); state == succeeded {
-		delete(tickets.byID, id)
-	}
-	if state != pending {
-		entry.cell = nil // Python may free it from now on
-	}
 	return state
 }
+
+// start is the body of a call that starts an operation with no value.
+func start[O operation](id int64, f func() (O, error)) (int64, error) {
+	return startValued(id, f, nil)
+}
+
+// startValued is start for an operation whose success has a value.
+func startValued[O operation](id int64, f func() (O, error), value func(O) any) (int64, error) {
+	return number(func() (int64, error) {
+		o, err := f()
+		switch {
+		case err != nil:
+			return 0, err
+		case value == nil:
+			return issue(id, o, nil), nil
+		}
+		return issue(id, o, func() any { return value(o) }), nil
+	})
+}
+
+// attend returns a ticket's state after some wait. A thread that sees the end has to publish it.
+func attend(id int64, wait func(operation)) (state int64) {
+	t := tickets.get(id)
+	if t == nil {
+		return succeeded
+	}
+	t.mu.Lock()
+	t.waiters++
+	t.mu.Unlock()
+	defer func() {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		t.waiters--
+		if state = t.state(); state == succeeded {
+			tickets.take(id)
+		}
+	}()
+	var logged error
+	defer panics.Catch(&logged)
+	wait(t.operation)
+	return pending
+}
+
+// Outcome returns an ended ticket's error, value and routes; or null once it has been forgotten.
+func Outcome(id int64) (string, error) {
+	return document(func() (any, error) {
+		t := tickets.get(id)
+		if t == nil {
+			return nil, nil
+		}
+		outcome := struct {
+			Error      *report  `json:"error"`
+			Value      any      `json:"value"`
+			Transports []string `json:"transports"`
+		}{Error: reportOf(t.Err()), Transports: t.Transports()}
+		if t.Err() == nil && t.value != nil {
+			outcome.Value = t.value()
+		}
+		return outcome, nil
+	})
+}
+
+// Forget lets go of a ticket whose outcome has been published, or that was never issued.
+func Forget(id int64) (int64, error) {
+	return nothing(func() error {
+		tickets.take(id)
+		watched.take(id)
+		return nil
+	})
+}
+
+// SinceWake returns the nanoseconds since [Wait] last returned. Right after it, that is how
+// long the GIL took to get back.
+func SinceWake() (int64, error) { return int64(time.Since(loaded)) - lastWake.Load(), nil }

@@ -1,4 +1,4 @@
-"""Builds the native module from bindings/: `python tools/build_core.py OUTPUT`."""
+"""Builds the two native modules from bindings/: `python tools/build_core.py DIRECTORY`."""
 
 import os
 import re
@@ -12,12 +12,51 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 
+MODULES = ("_core.abi3.so", "_hot.abi3.so")
+"""gopy's, which has Go in it, and the hot path's, which has none."""
+
+# Both include this as <Python.h>. A link and not a flag leads to the real one, so that Go can use its cache.
+_PYTHON_H = '#define Py_LIMITED_API 0x030a0000\n#include "python/Python.h"\n'
+
+# What gopy's functions need, in place of its helpers for Go objects.
+_PRELUDE = """package main
+
+// #include <Python.h>
+// #include <stdbool.h>
+// #include <stdlib.h>
+import "C"
+
+import (
+	"unsafe"
+
+	"monarch_rdma/bindings"
+)
+
+func main() {}
+
+func boolPyToGo(b C.char) bool { return b != 0 }
+
+"""
+
+# Each is a file of gopy's or pybindgen's, a pattern that has to be found there, and what replaces it.
+_PATCHES = {
+    "core.go": [
+        # The helpers are unused, need more than the stable ABI, and come with absolute paths.
+        (r"(?s)\A.*?(?=^//export bindings_)", _PRELUDE),
+        # Every call would release the GIL, from inside Go. Beside a busy thread that costs 5 ms to get
+        # back, and at exit Python ends the thread there, under Go's frames. hot.c releases it for waits.
+        (r"^.*_saved_thread.*\n", ""),
+    ],
+    "build.py": [(r"^(mod\.add_function\(|add_checked\w+\(mod, '(?!bindings_)).*\n", "")],  # the helpers again
+    "core.c": [(r"^typedef PyAsyncMethods.*\n", "")],  # unused, and not in the stable ABI
+}
+
 
 class BuildError(Exception):
     """The message says what the person building has to do."""
 
 
-def build(output: Path) -> None:
+def build(directory: Path) -> None:
     include = Path(sysconfig.get_paths()["include"])
     compiler = _check_prerequisites(include)
     # gopy's output has to lie inside the module; the underscore hides it from ./...
@@ -33,21 +72,29 @@ def build(output: Path) -> None:
 
         gopy = ("go", "tool", "gopy", "gen", "-no-make", "-dynamic-link", "-name", "core")
         run(*gopy, "-vm", sys.executable, "-output", work, "./bindings", cwd=ROOT)
-        _adjust(work)
-        shutil.copy(ROOT / "tools/limited_api.h", work / "Python.h")
-        (work / "real").symlink_to(include)  # a flag instead would keep Go from using its cache
-        for name in ("arguments.h", "monitor.c"):
-            shutil.copy(ROOT / "tools" / name, work)
-        (work / "exports.map").write_text("{ global: PyInit__core; local: *; };\n")
-        run("go", "tool", "goimports", "-w", "core.go")
+        (work / "Python.h").write_text(_PYTHON_H)
+        (work / "python").symlink_to(include)
+        _patch(work / "core.go")
+        _patch(work / "build.py")
         run("go", "tool", "cgo", "-exportheader", "core_go.h", "--", "-I.", "core.go")
         run(sys.executable, "build.py")
+        _patch(work / "core.c")
+
+        shutil.copy(ROOT / "tools/monitor.c", work)
+        (work / "exports.map").write_text("{ global: PyInit__core; bindings_*; local: *; };\n")
         link = f"-s -w '-extldflags=\"-Wl,--wrap=pthread_create,--version-script={work}/exports.map\"'"
         go_build = ("go", "build", "-trimpath", "-buildvcs=false", "-buildmode=c-shared")
-        run(*go_build, f"-ldflags={link}", "-o", "core.so")
-        output.parent.mkdir(parents=True, exist_ok=True)
-        output.unlink(missing_ok=True)  # a running process may have the old one mapped
-        shutil.move(work / "core.so", output)
+        run(*go_build, f"-ldflags={link}", "-o", MODULES[0])
+
+        # An exception of torch's passes through guard.c.
+        flags = ("-O2", "-s", "-Wall", "-shared", "-fPIC", "-fvisibility=hidden", "-fexceptions", "-I.", "-Ipython")
+        sources = sorted((ROOT / "bindings/native").glob("*.c"))
+        run(*shlex.split(compiler), *flags, *sources, "-ldl", "-lpthread", "-o", MODULES[1])
+
+        directory.mkdir(parents=True, exist_ok=True)
+        for name in MODULES:
+            (directory / name).unlink(missing_ok=True)  # a running process may have the old one mapped
+            shutil.move(work / name, directory / name)
 
 
 def _check_prerequisites(include: Path) -> str:
@@ -68,27 +115,12 @@ def _check_prerequisites(include: Path) -> str:
     return compiler
 
 
-def _adjust(work: Path) -> None:
-    """Changes what gopy has no option for."""
-    # Absolute paths and an rpath.
-    _rewrite(work / "core.go", r"^#cgo .*\n", "")
-    # gopy releases the GIL in every call, from inside Go. Beside a busy thread that costs
-    # 5 ms to get it back, and at exit Python ends the thread there, under Go's frames.
-    # So only the functions that wait release it, and they do so in C.
-    _rewrite(work / "core.go", r"^.*_saved_thread.*\n", "")
-    _rewrite(work / "build.py", r"^(add_checked.*'bindings_Wait.*)\)$", r"\1, unblock_threads=True)")
-    # This check would run without the GIL, and no function here sets a Python error.
-    _rewrite(work / "build.py", r"^.*write_error_check.*\n", "")
-    _rewrite(work / "build.py", r"^(mod\.add_include\(.*)$", r"""\1; mod.add_include('"arguments.h"')""")
-    # Helpers for Go objects, which nothing here uses.
-    _rewrite(work / "build.py", r"^(mod\.add_function\(|add_checked\w+\(mod, '(?!bindings_)).*\n", "")
-    _rewrite(work / "build.py", r"'bindings_(\w+)'(.*)\)$", r"'bindings_\1'\2, custom_name='\1')")
-
-
-def _rewrite(path: Path, pattern: str, replacement: str) -> None:
-    text, count = re.subn(pattern, replacement, path.read_text(), flags=re.MULTILINE)
-    if not count:
-        raise BuildError(f"gopy's {path.name} has changed: nothing in it matches {pattern}")
+def _patch(path: Path) -> None:
+    text = path.read_text()
+    for pattern, replacement in _PATCHES[path.name]:
+        text, count = re.subn(pattern, replacement, text, flags=re.MULTILINE)
+        if not count:
+            raise BuildError(f"the generated {path.name} has changed: nothing in it matches {pattern}")
     path.write_text(text)
 
 

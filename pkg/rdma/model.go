@@ -75,6 +75,19 @@ func (m Model) Tensor(key string) (Tensor, bool) {
 	return Tensor{m.merged.Tensor(key).Tensor}, true
 }
 
+// Generation is a number that rises whenever the table of any rank changes.
+func (m Model) Generation() (sum int64) {
+	for i := range m.handle.Ranks {
+		sum += m.handle.Ranks[i].Table.Generation
+	}
+	return sum
+}
+
+// Changing reports whether some rank was exposed with [ModelOptions.Changing].
+func (m Model) Changing() bool {
+	return slices.ContainsFunc(m.handle.Ranks, func(r wire.Rank) bool { return r.Follows })
+}
+
 // Outlines returns, for each rank, what its state has besides tensors: see [ModelOwner.SetOutline].
 func (m Model) Outlines() []string {
 	outlines := make([]string, len(m.handle.Ranks))

@@ -89,6 +89,9 @@ func (t Tensor) DType() string { return t.tensor.DType }
 // ItemSize is an element's length in bytes.
 func (t Tensor) ItemSize() int64 { return t.tensor.ItemSize }
 
+// FromNumpy reports whether a Python owner exposed it as a numpy array.
+func (t Tensor) FromNumpy() bool { return t.tensor.Numpy }
+
 // Shape is that of the whole tensor.
 func (t Tensor) Shape() []int64 { return slices.Clone(t.tensor.Shape) }
 

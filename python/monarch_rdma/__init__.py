@@ -30,6 +30,8 @@ from ._errors import (
     UnsupportedTypeError,
 )
 from ._future import Future
+from ._local.sharded import TensorShard
+from ._publish import lookup, publish
 from ._settings import configure, configured
 from ._shared import shared_bytes, shared_empty
 from ._signal import RDMASignal
@@ -53,13 +55,16 @@ __all__ = [
     "RDMAWriteTransferWarning",
     "StateDictBuffer",
     "TensorBuffer",
+    "TensorShard",
     "UnsupportedTypeError",
     "configure",
     "configured",
     "get_rdma_backend",
     "is_ibverbs_available",
     "is_rdma_available",
+    "lookup",
     "pt_cuda_allocator_compatibility",
+    "publish",
     "shared_bytes",
     "shared_empty",
     "stats",

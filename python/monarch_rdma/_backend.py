@@ -3,21 +3,24 @@
 import warnings
 from typing import Any
 
-from . import _native
-from ._errors import checked, checked_text
-from ._gpu import uses_expandable_segments
+from . import _native, _runtime
+from ._local.gpu import uses_expandable_segments
 
 
 def get_rdma_backend() -> str:
     """The transport between hosts: "ibverbs", "tcp", or "none" if the TCP fallback is off too."""
     core = _native.load_if_possible()
-    return checked_text(core, core.Backend()) if core else "none"
+    return _runtime.note_backend(core) if core else "none"
 
 
 def is_ibverbs_available() -> bool:
     """Whether this host has a usable RDMA device. Buffers work without one."""
     core = _native.load_if_possible()
-    return bool(core and checked(core, core.IbverbsAvailable()))
+    if core is None:
+        return False
+    available = core.IbverbsAvailable()
+    _runtime.note_backend(core)
+    return bool(available)
 
 
 def is_rdma_available() -> bool:
@@ -35,16 +38,11 @@ def pt_cuda_allocator_compatibility() -> bool:
     if not uses_expandable_segments():
         return False
     try:
-        import torch
+        return bool(_native.import_late("torch").cuda.is_available())
     except ImportError:
         return False
-    return torch.cuda.is_available()
 
 
 def stats() -> dict[str, Any]:
     """`buffers`, how many are live here; and as a holder, `operations`, `bytes` and `errors`, each by transport."""
-    import json
-
-    core = _native.load()
-    counts: dict[str, Any] = json.loads(checked_text(core, core.Stats()))
-    return counts
+    return _native.load().Stats()

@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import operator
-import warnings
-from sys import modules
 from typing import Any
 
 from . import _native, _runtime
 from ._backend import get_rdma_backend
-from ._errors import RDMATcpFallbackWarning, UnsupportedTypeError, checked, checked_text
-from ._future import TIMES, Future, begin
-from ._gpu import current_stream, ordinal_of
-from ._memory import LocalMemory, Location, locate
-from ._storage import backing_of, guard
+from ._errors import UnsupportedTypeError
+from ._future import Future, begin, keep, may_skip_ticket
+from ._handle import Handle, as_bytes
+from ._local.flat import LocalMemory, locate, mark_written
+from ._local.gpu import HOST, current_stream, ordinal_of
+from ._local.guard import backing_of, guard
+from ._native import from_base64, hot
 
-_CONNECT_TIMEOUT = 60
-_warned = False
 
-
-class RDMABuffer:
+class RDMABuffer(hot.Buffer, Handle):
     """Memory that any process with this handle can read and write.
 
     `data` is a 1-D contiguous tensor, memoryview or other object with the buffer protocol.
@@ -31,34 +28,23 @@ class RDMABuffer:
             ...
     """
 
-    __slots__ = ("__weakref__", "_forks", "_handle", "_size")
+    __slots__ = ("__weakref__", "_forks", "_size")
+    _kinds = ("buffer", "signal")
 
     def __init__(self, data: LocalMemory, *, readonly: bool = False) -> None:
-        _runtime.core or _runtime.start()  # so that a missing module is the first thing reported
-        self._expose(locate(data, False), readonly, immutable=False, stacklevel=3)
-
-    def _expose(self, location: Location, readonly: bool, immutable: bool, stacklevel: int) -> None:
-        global _warned
         core = _runtime.core or _runtime.start()
-        address, size, memory, _ = location
-        if not _warned and size and core.Backend() == "tcp":
-            warnings.warn(
-                "no RDMA device is in use, so transfers to other hosts will go by TCP "
-                "(those within this host do not need one)",
-                RDMATcpFallbackWarning,
-                stacklevel=stacklevel,
-            )
-            _warned = True
-        immutable = immutable or (isinstance(memory, memoryview) and memory.readonly)
-        if (gpu := ordinal_of(memory) if _runtime.gpus else -1) >= 0:
+        address, size, keeper, _ = locate(data, False)
+        if size:
+            _runtime.warn_of_tcp(core)
+        if (gpu := ordinal_of(keeper) if _runtime.gpus else HOST) != HOST:
             current_stream(gpu).synchronize()
-        guarded = guard(memory)
-        buffer_id, handle = checked_text(core, core.Expose(address, size, gpu, bool(readonly), immutable)).split()
+        guarded, immutable = guard(keeper, address, size, data), type(keeper) is memoryview and keeper.readonly
+        buffer_id, handle = core.Expose(address, size, gpu, bool(readonly), immutable)
         _runtime.exposed[buffer_id] = guarded
-        self._set(bytes.fromhex(handle), size)
+        self._handle, self._size, self._forks = from_base64(handle), size, _runtime.forks
 
-    def _set(self, handle: bytes, size: int) -> None:
-        self._handle, self._size, self._forks = handle, size, _runtime.forks
+    def _set(self, handle: bytes) -> None:
+        self._handle, self._size, self._forks = handle, _native.load().Size(handle), _runtime.forks
 
     def size(self) -> int:
         """The buffer's length in bytes."""
@@ -69,53 +55,31 @@ class RDMABuffer:
         """What `get_rdma_backend()` returns: the transport between hosts."""
         return get_rdma_backend()
 
-    @property
-    def owner(self) -> str:
-        """The owning process, as `host:pid:instance`."""
-        core = _native.load()
-        return checked_text(core, core.Owner(id(self._handle)))[1:]
+    # `read_into` and `write_from` are in hot.c, which leaves to these whatever it cannot do at once.
 
-    @property
-    def transport(self) -> str:
-        """The route from this process: "memory", "ibverbs" or "tcp". Connects if it must."""
-        core = _runtime.core or _runtime.start()
-        connecting: Future[None] = begin(core, core.Connect, _CONNECT_TIMEOUT, (id(self._handle),))
-        connecting.get()
-        return checked_text(core, core.WaitTransport(id(self._handle), _CONNECT_TIMEOUT))
-
-    def read_into(self, dst: LocalMemory, *, timeout: float = 60) -> Future[None]:
-        """Starts copying the buffer into the first `size()` bytes of `dst`."""
+    def _read_into(self, dst: LocalMemory, *, timeout: float = 60) -> Future[None]:
         return self._transfer(True, dst, timeout)
 
-    def write_from(self, src: LocalMemory, *, timeout: float = 60) -> Future[None]:
-        """Starts copying `src` to the start of the buffer."""
+    def _write_from(self, src: LocalMemory, *, timeout: float = 60) -> Future[None]:
         return self._transfer(False, src, timeout)
 
     def _transfer(self, read: bool, local: LocalMemory, timeout: float) -> Future[None]:
         core = _runtime.core or _runtime.start()
-        address, size, memory, _ = location = locate(local, read)
-        if _runtime.gpus and ordinal_of(memory) >= 0:
-            from ._action import RDMAAction  # which knows how to wait for a stream
-
-            return RDMAAction()._add(read, self._handle, location).submit(timeout=timeout)
-        usual = type(timeout) in TIMES and timeout > 0 and "opentelemetry.sdk" not in modules
-        if usual and core.Try(read, id(self._handle), address, size):
-            return Future()
-        arguments = id(self._handle), address, size, backing_of(memory) if _runtime.registers else 0
-        future: Future[None] = begin(core, core.Read if read else core.Write, timeout, arguments, memory)
-        if future._ticket:
-            future._keep(guard(memory))
+        address, size, keeper, _ = locate(local, read)
+        gpu, stream = HOST, 0
+        if type(keeper) is memoryview:
+            try_now = core.TryRead if read else core.TryWrite
+            if may_skip_ticket(timeout) and try_now(self._handle, address, size):
+                return Future()
+        elif _runtime.gpus and (gpu := ordinal_of(keeper)) != HOST:
+            stream = current_stream(gpu).cuda_stream
+        arguments = read, self._handle, address, size, backing_of(keeper), gpu, stream
+        future: Future[None] = begin(core.Transfer, timeout, arguments, keeper, None, "read" if read else "write")
+        if type(keeper) is not memoryview:
+            keep(future, guard, keeper, address, size)
+            if read:
+                mark_written((local,))
         return future
-
-    def drop(self, *, timeout: float = 60) -> Future[None]:
-        """Revokes the buffer, for every holder. Once this resolves, no transfer touches its memory."""
-        core = _runtime.core or _runtime.start()
-        buffer_id = checked_text(core, core.OwnID(id(self._handle)))
-
-        def release() -> None:
-            _runtime.exposed.pop(buffer_id, None)
-
-        return begin(core, core.Drop, timeout, (id(self._handle),), None, release)
 
     def __getitem__(self, key: slice) -> RDMABuffer:
         """A handle to a range of bytes, which shares this buffer's life and permission."""
@@ -124,9 +88,8 @@ class RDMABuffer:
         if key.step not in (None, 1):
             raise ValueError(f"a slice of an RDMABuffer is contiguous, and cannot have step {key.step!r}")
         start, stop = self._bound(key.start, 0), self._bound(key.stop, self._size)
-        core = _native.load()
-        view = RDMABuffer.__new__(RDMABuffer)
-        view._set(bytes.fromhex(checked_text(core, core.Slice(id(self._handle), start, stop))), stop - start)
+        view, handle = RDMABuffer.__new__(RDMABuffer), _native.load().Slice(self._handle, start, stop)
+        view._handle, view._size, view._forks = from_base64(handle), stop - start, _runtime.forks
         return view
 
     def _bound(self, index: Any, default: int) -> int:
@@ -135,32 +98,11 @@ class RDMABuffer:
             raise ValueError(f"{bound} is out of range for a buffer of {self._size} bytes")
         return bound + self._size if bound < 0 else bound
 
-    def to_bytes(self) -> bytes:
-        """The handle without pickle. Whoever has these bytes has the buffer's permission."""
-        return self._handle
-
-    @classmethod
-    def from_bytes(cls, data: bytes | bytearray | memoryview) -> RDMABuffer:
-        """The inverse of `to_bytes`, which also reads handles from Go. Connects nothing."""
-        buffer = cls.__new__(cls)
-        buffer.__setstate__(data)
-        return buffer
-
     def __getstate__(self) -> bytes:
         return self._handle
 
     def __setstate__(self, data: bytes | bytearray | memoryview) -> None:
-        if not isinstance(data, (bytes, bytearray, memoryview)):
-            raise UnsupportedTypeError(f"a handle is bytes, not {type(data).__name__}")
-        core, handle = _native.load(), memoryview(data).tobytes()
-        self._set(handle, checked(core, core.Size(id(handle))))
-
-    def __enter__(self) -> RDMABuffer:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._forks == _runtime.forks:
-            self.drop().get()
+        self._set(as_bytes(data))
 
     def __repr__(self) -> str:
         return f"<RDMABuffer of {self._size} bytes on {self.owner}>"

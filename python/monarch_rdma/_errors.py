@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from ._core_type import Core
+from typing import Any
 
 
 class RDMAError(RuntimeError):
@@ -48,46 +45,39 @@ class RDMAWriteTransferWarning(UserWarning):
     """A write to or from GPU memory has to be staged through the host."""
 
 
+class ModelChangedError(RDMAError):
+    """A plan was made for keys, shapes or dtypes that the owner no longer has. Users never see this."""
+
+
 _CLASSES: dict[str, type[RDMAError]] = {
     "timeout": RDMATimeoutError,
     "unreachable": PeerUnreachableError,
     "dropped": BufferDroppedError,
     "unavailable": RDMAUnavailableError,
+    "changed": ModelChangedError,
 }
+_MAX_LISTED = 100
 
 
-def _from_report(report: dict[str, Any]) -> RDMAError:
+def from_report(report: dict[str, Any]) -> Exception:
+    """The exception for a refused call or a failed operation."""
+    return ValueError(report["message"]) if report["kind"] == "invalid" else _failure(report)
+
+
+def _failure(report: dict[str, Any]) -> RDMAError:
     error = _CLASSES.get(report["kind"], RDMAError)(report["message"])
     if "failures" in report:
-        error.failures = [(part["index"], _from_report(part)) for part in report["failures"]]
+        error.failures = [(part["index"], _failure(part)) for part in report["failures"]]
     return error
 
 
-def failure(core: Core, number: int) -> Exception | None:
-    """The exception for a failed ticket or a refused call, unless it has been forgotten."""
-    import json
-
-    report = json.loads(core.Failure(number))
-    if report is None:
-        return None
-    return ValueError(report["message"]) if report["kind"] == "invalid" else _from_report(report)
+def listing(heading: str, problems: Sequence[str]) -> str:
+    """A message with a line for each problem, as Go words those of a model."""
+    more = [f"and {len(problems) - _MAX_LISTED} more"] if len(problems) > _MAX_LISTED else []
+    return "\n  ".join([f"{heading}:", *problems[:_MAX_LISTED], *more])
 
 
-def refusal(core: Core, number: int) -> Exception:
-    """The exception for a call that returned a negative number."""
-    error = failure(core, number)
-    core.Forget(number)
-    assert error is not None
-    return error
-
-
-def checked(core: Core, result: int) -> int:
-    if result < 0:
-        raise refusal(core, result)
-    return result
-
-
-def checked_text(core: Core, result: str) -> str:
-    if result[0] == "!":
-        raise refusal(core, int(result[1:]))
-    return result
+def refuse(heading: str, problems: Sequence[str]) -> None:
+    """Raises ValueError if there are any problems."""
+    if problems:
+        raise ValueError(listing(heading, problems))

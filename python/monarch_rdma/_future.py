@@ -2,54 +2,53 @@
 
 from __future__ import annotations
 
-import array
 import itertools
+import os
 import time
 from collections.abc import Callable, Generator
 from sys import modules
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from . import _runtime
-from ._errors import RDMAError, checked, failure, refusal
+from . import _native, _runtime
+from ._errors import RDMAError, from_report
+from ._native import hot
 from ._runtime import pending
 
 if TYPE_CHECKING:
     import asyncio
 
-    from ._core_type import Core
-
 T = TypeVar("T")
 
-_SUCCEEDED, _PENDING = 0, 1  # states of a ticket; the third is failure
+_SUCCEEDED, _PENDING, _ENDED = range(3)  # the states of a ticket: see bindings/tickets.go
 _SLICE = 0.05  # seconds between looks for Ctrl-C
-TIMES = (int, float)  # the types of timeout that need no closer look
+_TIMES = (int, float)  # the types of timeout that need no closer look
 _tickets = itertools.count(1)
 
-# Beside a busy thread, the GIL takes 5 ms to get back. For a spell after that has been seen,
-# a wait for a small transfer first keeps it for a moment.
+# Beside a busy thread, the GIL takes 5 ms to get back. For half a second after that has been
+# seen, a wait for a small transfer polls for a moment before it releases the GIL.
 _SLOW_RETURN, _CROWDED_SPELL = 0.002, 0.5
 _crowded_until = 0.0
 
 
-class Future(Generic[T]):
+class Future(hot.Future, Generic[T]):
     """An operation that has been started. It goes on even if this object is thrown away.
 
     Wait with `get()` in a thread, or with `await` on any asyncio loop.
     """
 
     # The defaults spare the usual future most of its assignments.
-    _ticket = 0  # zero once it has ended
     _memory: object = None  # what the operation uses
-    _error: Exception | None = None
-    _value: Any = None
-    _cell: Any = None  # where Go writes its results
+    _then: Callable[[Any], T] | None = None  # see `begin`
+    _transports: list[str] | None = None
     _callbacks: list[Callable[[Future[T]], object]] | None = None
-    _on_success: Callable[[], Any] | None = None  # gives the value; may run twice
 
-    def get(self, timeout: float | None = None) -> T:
-        """Waits for the result. If `timeout` runs out, raises TimeoutError and the operation goes on."""
-        if self._ticket or timeout is not None:
-            self._wait(timeout)
+    if TYPE_CHECKING:
+
+        def get(self, timeout: float | None = None) -> T:
+            """Waits for the result. If `timeout` runs out, raises TimeoutError and the operation goes on."""
+
+    def _get(self, timeout: float | None = None) -> T:
+        self._wait(timeout)
         if self._error is None:
             return self._value  # type: ignore[no-any-return]
         try:
@@ -69,23 +68,22 @@ class Future(Generic[T]):
     def done(self) -> bool:
         """Whether the operation has ended, well or badly."""
         if ticket := self._ticket:
-            core = _runtime.core or _runtime.start()
-            self._settle(core, core.PollTicket(ticket))
+            self._settle(ticket, hot.wait_for_ticket(ticket, 0))
         return not self._ticket
 
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
         """Calls `fn(self)` once the operation has ended: now, or in the thread that sees the end."""
         if not callable(fn):
             raise TypeError(f"the callback must be callable, not {type(fn).__name__}")
+        if getattr(fn, "__module__", None) == "asyncio.tasks":  # which has to be called on its loop
+            raise TypeError("asyncio.wait takes only asyncio's own futures: give it future.as_asyncio()")
         self.__dict__.setdefault("_callbacks", []).append(fn)
         if self.done():
             self._call_back()
 
     def as_asyncio(self) -> asyncio.Future[T]:
         """An asyncio future on the running loop. Cancelling it leaves the operation going."""
-        import asyncio
-
-        loop = asyncio.get_running_loop()
+        loop = _native.import_late("asyncio").get_running_loop()
         mirror: asyncio.Future[T] = loop.create_future()
 
         def copy() -> None:
@@ -112,7 +110,8 @@ class Future(Generic[T]):
     def __await__(self) -> Generator[Any, None, T]:
         if self._ticket:
             yield  # other tasks run first, and may start transfers of their own
-            self._glance()
+            if ticket := self._ticket:
+                self._collect(hot.poll_briefly, ticket)
         if not self.done():
             yield from self.as_asyncio()
         return self.get()
@@ -124,53 +123,46 @@ class Future(Generic[T]):
     def __reduce__(self) -> str:
         raise TypeError("a Future belongs to its process, and cannot be pickled or copied")
 
-    def _keep(self, memory: object) -> None:
-        """Replaces what is held until the end."""
-        self._memory = memory
-        if not self._ticket:
-            self._memory = None
-
     def _wait(self, timeout: float | None) -> None:
         global _crowded_until
         began = time.monotonic()
         deadline = None if timeout is None else began + seconds(timeout, allow_zero=True)
-        if began < _crowded_until and deadline != began:
-            self._glance()
+        if began < _crowded_until and deadline != began and (ticket := self._ticket):
+            self._collect(hot.poll_briefly, ticket)
         while ticket := self._ticket:
-            core = _runtime.core or _runtime.start()
             wait = _SLICE if deadline is None else max(0.0, min(_SLICE, deadline - time.monotonic()))
-            self._collect(core, core.WaitTicket, ticket, wait)
-            if (now := time.monotonic()) - began > _SLOW_RETURN < core.SinceWake():
+            self._collect(hot.wait_for_ticket, ticket, wait)
+            if (now := time.monotonic()) - began > _SLOW_RETURN < _native.load().SinceWake() / 1e9:
                 _crowded_until = now + _CROWDED_SPELL
             if self._ticket and not wait:
                 raise TimeoutError(f"no result after {timeout} s; the operation goes on")
 
-    def _glance(self) -> None:
-        if ticket := self._ticket:
-            core = _runtime.core or _runtime.start()
-            self._collect(core, core.GlanceTicket, ticket)
-
-    def _collect(self, core: Core, wait: Callable[..., int], *arguments: float) -> None:
+    def _collect(self, wait: Callable[..., int], ticket: int, *arguments: float) -> None:
         try:
-            self._settle(core, wait(*arguments))
-        except BaseException:
-            self.done()  # an end that this thread saw is reported to no other
+            self._settle(ticket, wait(ticket, *arguments))
+        except BaseException:  # Ctrl-C. An end that this thread has seen is reported to no other.
+            self._settle(ticket, hot.wait_for_ticket(ticket, 0))
             raise
 
-    def _settle(self, core: Core, state: int) -> None:
+    def _settle(self, ticket: int, state: int) -> None:
         """Publishes an end. Threads may race here: all but the first change nothing."""
-        ticket = self._ticket
-        if state == _PENDING or not ticket:
+        if state == _PENDING:
             return
-        error = None if checked(core, state) == _SUCCEEDED else failure(core, ticket)
-        value = self._on_success() if self._on_success and state == _SUCCEEDED and self._ticket else None
+        value = error = None
+        if state == _ENDED and (outcome := _native.load().Outcome(ticket)):
+            value, self._transports = outcome["value"], outcome["transports"]
+            error = from_report(outcome["error"]) if outcome["error"] else None
+        if error is None and (then := self._then) and self._ticket:
+            try:
+                value = then(value)
+            except Exception as raised:
+                value, error = None, raised
         self._memory = None
-        if self._ticket:
-            self._error, self._value, self._ticket = error, value, 0
-        self._memory = None  # again, in case of a _keep since
+        self._end(value, error)
+        self._memory = self._then = None  # again, in case of a `keep` since
         pending.pop(ticket, None)
-        if error is not None:
-            core.Forget(ticket)
+        if state == _ENDED:
+            _native.load().Forget(ticket)
         if self._callbacks:
             self._call_back()
 
@@ -187,85 +179,81 @@ class Future(Generic[T]):
             except BaseException:
                 _runtime.log(40, f"the callback {callback!r} raised an exception", exc_info=True)
 
-    def _orphan(self) -> None:
-        """Ends this copy of a future in a forked child."""
-        if self._ticket:
-            self._error = RDMAError("this operation was started before a fork, and only the parent sees its end")
-            self._ticket, self._memory, self._callbacks = 0, None, None
-
 
 def seconds(timeout: Any, *, allow_zero: bool = False) -> float:
     """Checks a timeout."""
-    import numbers
-
-    is_number = isinstance(timeout, numbers.Real) and not isinstance(timeout, bool)
+    is_number = type(timeout) in _TIMES or (
+        isinstance(timeout, _native.import_late("numbers").Real) and not isinstance(timeout, bool)
+    )
     if is_number and (timeout > 0 or (allow_zero and timeout == 0)):
         return float(min(timeout, 10**10))
     raise ValueError(f"timeout must be a number of seconds above zero, not {timeout!r}")
 
 
+def may_skip_ticket(timeout: Any) -> bool:
+    """Whether an operation that can be done at once needs neither its timeout checked nor a span."""
+    return type(timeout) in _TIMES and timeout > 0 and "opentelemetry.sdk" not in modules
+
+
 def begin(
-    core: Core,
     start: Callable[..., int],
     timeout: float,
-    arguments: tuple[int, ...],
+    arguments: tuple[Any, ...],
     memory: object = None,
-    on_success: Callable[[], T] | None = None,
-    cell: Any = None,
+    then: Callable[[Any], T] | None = None,
+    span: str = "",
 ) -> Future[T]:
-    """Calls one of the native functions that take a ticket, keeping `memory` until the end."""
-    if type(timeout) not in TIMES or not 0 < timeout < 1_000_000_000:
+    """Calls one of the core's functions that take a ticket, keeping `memory` until the end.
+
+    `then` makes the result from Go's value, in whichever thread sees the end, and may run twice.
+    `span` is the operation's name for OpenTelemetry, if it moves bytes.
+    """
+    if type(timeout) not in _TIMES or not 0 < timeout < 1_000_000_000:
         timeout = seconds(timeout)
     future: Future[T] = Future()
     future._ticket = ticket = next(_tickets)
-    future._memory = memory
-    # Before the call, so that neither the event thread nor Ctrl-C can come between.
-    pending[ticket] = future
-    if on_success:
-        future._on_success = on_success
+    future._memory, future._then = memory, then
     try:
-        if cell is None and "opentelemetry.sdk" not in modules:
-            state = start(ticket, timeout, *arguments)
-        else:
-            state = _start_observed(core, start, future, (ticket, timeout, *arguments), cell)
+        pending[ticket] = future  # before the call, so that neither the event thread nor Ctrl-C can come between
+        if span and "opentelemetry.sdk" in modules:
+            end = _native.import_late("monarch_rdma._telemetry").watch(span)
+            future._callbacks = [lambda ended: end(ended._error, ended._transports or [])]
+            _native.load().Watch(ticket)
+        if (state := start(ticket, timeout, *arguments)) != _PENDING:
+            future._settle(ticket, state)
     except BaseException:
-        future._on_success = None  # it may never have started
-        future.done()
+        future._then = future._callbacks = None  # it may never have started
+        if future.done():
+            pending.pop(ticket, None)
+            _native.load().Forget(ticket)
         raise
-    if state == _SUCCEEDED and not on_success and not future._callbacks:
-        future._ticket, future._memory = 0, None
-        del pending[ticket]
-    elif state < 0:
-        del pending[ticket]
-        raise refusal(core, state)
-    elif state != _PENDING:
-        future._settle(core, state)
     return future
 
 
-def begin_valued(
-    core: Core, start: Callable[..., int], timeout: float, arguments: tuple[int, ...], memory: object = None
-) -> Future[int]:
-    """`begin` for an operation whose result is a number."""
-    cell = _new_cell()
-    return begin(core, start, timeout, arguments, memory, lambda: cell[0], cell)
+def keep(future: Future[Any], make: Callable[..., object], *arguments: object) -> None:
+    """Unless an operation has ended already, replaces what it holds by `make(*arguments)`."""
+    if future._ticket:
+        future._memory = make(*arguments)
+        if not future._ticket:
+            future._memory = None
 
 
-def _new_cell() -> array.array[int]:
-    return array.array("q", (0, 0))
+def promise(result: Callable[[Any], T]) -> tuple[Future[T], Callable[[], object]]:
+    """A future that Python ends itself, and the function that ends it with what `result` returns or raises."""
+    core = _runtime.core or _runtime.start()
+    future = begin(core.Promise, 1, (), None, result)
+    ticket = future._ticket
+    return future, lambda: core.Resolve(ticket)
 
 
-def _start_observed(
-    core: Core, start: Callable[..., int], future: Future[Any], arguments: tuple[Any, ...], cell: Any
-) -> int:
-    future._cell = cell = cell or _new_cell()
-    if "opentelemetry.sdk" in modules:
-        from . import _telemetry
+def _orphan_all() -> None:
+    """Ends a forked child's copies of the futures."""
+    while pending:
+        future = pending.popitem()[1]
+        future._end(None, RDMAError("this operation was started before a fork, and only the parent sees its end"))
+        future._memory = future._then = future._callbacks = None
 
-        if end := _telemetry.watch(start.__name__, cell):
-            future._callbacks = [end]
-    try:
-        core.Observe(arguments[0], cell.buffer_info()[0])
-        return start(*arguments)
-    finally:
-        core.Observe(arguments[0], 0)
+
+hot.use_future(Future)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_orphan_all)

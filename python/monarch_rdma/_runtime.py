@@ -6,18 +6,20 @@ There are no locks here, so a finalizer or a signal handler can call in at any p
 from __future__ import annotations
 
 import os
+import sys
 import warnings
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from . import _native
-from ._errors import RDMAReadTransferWarning, RDMAWriteTransferWarning
+from . import _native, _stdlib
+from ._errors import RDMAReadTransferWarning, RDMATcpFallbackWarning, RDMAWriteTransferWarning
+from ._native import hot
 
 if TYPE_CHECKING:
     from ._core_type import Core
-    from ._future import Future
 
 core: Core | None = None
-"""The native module once its events are heard. Use it as `_runtime.core or _runtime.start()`."""
+"""The core once its events are heard. Use it as `_runtime.core or _runtime.start()`."""
 
 has_nic = False
 """Whether an RDMA device is in use."""
@@ -31,66 +33,106 @@ gpus: set[int] = set()
 forks = 0
 """How many forks lie between the process that imported the package and this one."""
 
-pending: dict[int, Future[Any]] = {}
+pending: dict[int, Any] = {}
 """By ticket, the futures whose end has not been seen."""
 
-exposed: dict[str, object] = {}
+exposed: dict[int, object] = {}
 """By id, the memory of each live buffer."""
 
 _listening: dict[int, object] = {}
+_warned_of_tcp = False
+
+
+class GoObject:
+    """One of Go's objects, which is freed with this one."""
+
+    __slots__ = ("core", "id")
+
+    def __init__(self, maker: Core, number: int) -> None:
+        self.core, self.id = maker, number
+
+    def __del__(self) -> None:
+        try:  # noqa: SIM105 (at exit, this module's imports may be gone)
+            self.core.Free(self.id)
+        except (AttributeError, RuntimeError):  # it was never made, or a fork has left its Go behind
+            pass
 
 
 def start() -> Core:
     global core
-    module, claim = _native.load(), object()
-    note_backend(module)
-    if _listening.setdefault(forks, claim) is claim:
-        import atexit
-        import ctypes
-        import threading
-
-        # Go's threads outlive the interpreter's clean-up, so what they use must too.
-        for table in (pending, exposed):
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(table))
-        atexit.register(_flush)
-        try:
-            threading.Thread(target=_listen, args=(module,), name="monarch_rdma", daemon=True).start()
-        except RuntimeError:  # exiting, or out of threads: waiting with get() still works
-            del _listening[forks]
-            return module
-    core = module
-    return module
+    loaded = _native.load()
+    note_backend(loaded)
+    # Go's threads outlive the interpreter's clean-up, so what they use must too.
+    for table in (pending, exposed):
+        _stdlib.ctypes.pythonapi.Py_IncRef(_stdlib.ctypes.py_object(table))
+    _stdlib.atexit.register(_flush)
+    if start_thread("monarch_rdma", _listen, loaded):  # without it, waiting with get() still works
+        core = loaded
+    return loaded
 
 
-def note_backend(module: Core) -> None:
+def start_thread(name: str, function: Callable[..., None], *arguments: object) -> bool:
+    """Returns False if the process is exiting, or out of threads."""
+    if sys.is_finalizing():  # the thread would never run, and starting it would wait for ever
+        return False
+    try:
+        _stdlib.threading.Thread(target=function, args=arguments, name=name, daemon=True).start()
+    except RuntimeError:
+        return False
+    return True
+
+
+def note_backend(loaded: Core) -> str:
+    """Asks Go for the transport between hosts, which a setting or a new device can change."""
     global has_nic, registers
-    has_nic = module.Backend() == "ibverbs"
+    backend = loaded.Backend()
+    has_nic = backend == "ibverbs"
     registers = has_nic or bool(gpus)
+    hot.name_allocations(has_nic)
+    return backend
 
 
-def _listen(module: Core) -> None:
-    while True:
-        _deliver(module.WaitEvents())
+def warn_of_tcp(loaded: Core) -> None:
+    """For a public constructor to call, before it exposes anything."""
+    global _warned_of_tcp
+    if not _warned_of_tcp and not has_nic and note_backend(loaded) == "tcp":
+        warnings.warn(
+            "no RDMA device is in use, so transfers to other hosts will go by TCP "
+            "(those within this host do not need one)",
+            RDMATcpFallbackWarning,
+            stacklevel=3,
+        )
+        _warned_of_tcp = True
 
 
-def _flush() -> None:
-    if core is not None:
-        _deliver(core.PollEvents())
+def forget_released(_: object = None) -> None:
+    """Lets go of the memory of the buffers that nothing can touch any more."""
+    hot.forget_released(exposed)
 
 
-def _deliver(encoded: str) -> None:
-    import json
+def _listen(loaded: Core) -> None:
+    claim = object()
+    if _listening.setdefault(forks, claim) is claim:  # threads that raced in `start` have each made one
+        while True:
+            hot.wait_for_events()
+            deliver_events(loaded)
 
-    events = json.loads(encoded)
+
+def deliver_events(loaded: Core) -> None:
+    events = loaded.TakeEvents()
     for level, message in events.get("logs", ()):
         log(level, message)
     for kind, message in events.get("staged", ()):
         _warn((RDMAReadTransferWarning if kind == "read" else RDMAWriteTransferWarning)(message))
-    for buffer_id in events.get("released", ()):
-        exposed.pop(buffer_id, None)
+    forget_released()
     for ticket in events.get("ended", ()):
         if future := pending.get(ticket):
             future.done()
+
+
+def _flush() -> None:
+    if core is not None:
+        deliver_events(core)
 
 
 def _warn(warning: Warning) -> None:
@@ -101,17 +143,13 @@ def _warn(warning: Warning) -> None:
 
 
 def log(level: int, message: str, *, exc_info: bool = False) -> None:
-    import logging
-
-    logging.getLogger("monarch_rdma").log(level, "%s", message, exc_info=exc_info)
+    _stdlib.logging.getLogger("monarch_rdma").log(level, "%s", message, exc_info=exc_info)
 
 
 def _after_fork() -> None:
     global core, forks
     core = None
     forks += 1
-    while pending:
-        pending.popitem()[1]._orphan()
     exposed.clear()
     gpus.clear()
 

@@ -35,26 +35,23 @@ def _change(settings: dict[str, str]) -> None:
     core = _native.load_if_possible()
     if core is not None:
         variables = ("CUDA_VISIBLE_DEVICES", *(f"MONARCH_{name.upper()}" for name in settings))
-        _native.apply(core, settings, {name: os.environ.get(name, "") for name in variables})
+        core.Configure(settings, {name: os.environ.get(name, "") for name in variables})
         if _runtime.core:
             _runtime.note_backend(core)
     _native.chosen.update(settings)
 
 
 def _as_text(name: str, value: object) -> str:
-    import datetime
-    import ipaddress
-    import numbers
-
+    ipaddress = _native.import_late("ipaddress")
     addresses = (ipaddress.IPv4Address, ipaddress.IPv6Address, ipaddress.IPv4Network, ipaddress.IPv6Network)
     if value is None:
         return ""
-    if isinstance(value, datetime.timedelta):
+    if isinstance(value, _native.import_late("datetime").timedelta):
         return str(value.total_seconds())
     if name == "rdma_host" and isinstance(value, (list, tuple)) and value:
         if all(isinstance(item, (str, *addresses)) and item != "" for item in value):
             return ",".join(map(str, value))
         raise ValueError(f"{name} cannot be {value!r}: expected names of interfaces, addresses or subnets")
-    if isinstance(value, (str, numbers.Real, *addresses)):
+    if isinstance(value, (str, _native.import_late("numbers").Real, *addresses)):
         return str(value)
     raise ValueError(f"{name} cannot be {value!r}: expected a string, a number or a boolean")

@@ -96,7 +96,7 @@ def our_cases():
 
 def peers_cases():
     sys.path.insert(0, str(ROOT))
-    from peers import cases
+    from benchmarks import cases
 
     cases.SECONDS, cases.READERS, cases.SHARE, cases.gpt2_sizes = 0, 2, 4096, lambda: [4096] * 3
     cluster = cases.Cluster("monarch_rdma", "host")

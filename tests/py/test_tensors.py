@@ -272,8 +272,8 @@ def test_mismatch_lists_everything_at_once_before_a_byte_moves(owner):
 
 def test_what_a_copy_cannot_restore_is_refused_by_name():
     before = stats()["buffers"]
-    with pytest.raises(ValueError, match=r"(?s)a\._extra_state.*step: not a tensor"):
-        StateDictBuffer({"w": np.ones(2), "a._extra_state": np.ones(1), "step": 3})
+    with pytest.raises(ValueError, match=r"(?s)a\._extra_state.*seen: not a tensor"):
+        StateDictBuffer({"w": np.ones(2), "a._extra_state": np.ones(1), "seen": {3}})
     assert stats()["buffers"] == before
 
 
@@ -310,15 +310,15 @@ def test_pickles_of_version_1_open():
     )
     assert (type(weights), list(weights), type(signal)) == (StateDictBuffer, ["w"], RDMASignal)
     assert (weights["w"].shape, weights["w"].dtype, signal.owner) == ((2, 3), np.float32, "trainer:4711:10111213")
-    *_, ((held, *place),), is_view = weights["w"].__getstate__()
+    *_, ((held, *place),), is_view = pickle.loads(b"\x80\3" + tensor + b".").__getstate__()
     assert (type(held), place, is_view) == (RDMABuffer, [(0, 0), (2, 3), 8, (4, 8)], False)
     with pytest.raises(ValueError, match="format version 2: upgrade"):
         pickle.loads(b"\x80\3" + stored(b"RDMASignal", b"(K\2t") + b".")
 
 
 def test_negative_indexes_reach_the_right_shard(owner):
-    top, bottom = (owner(f"TensorBuffer(np.arange({at}, {at} + 6).reshape(3, 2))") for at in (0, 6))
-    remote = top._with((6, 2), (top._shards[0], bottom._shards[0]._replace(origin=(3, 0))))
+    rank = "StateDictBuffer({'w': TensorShard(np.arange(12).reshape(6, 2)[at : at + 3], (6, 2), (at, 0))})"
+    remote = StateDictBuffer.merge([owner(rank, at=at) for at in (0, 3)])["w"]
     local = np.zeros((3, 2), int)
     RDMAAction().read_remote(local, remote, src_index=[-1, -6, 3], dst_index=[-1, 0, 1]).submit().get()
     assert local.tolist() == [[0, 1], [6, 7], [10, 11]]

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .. import RDMAError, shared_bytes, shared_empty
-from .._memory import locate
+from .._local.flat import locate
 
 TORCH = importlib.util.find_spec("torch") is not None
 _NUMPY = importlib.util.find_spec("numpy") is not None  # torch works without it

@@ -6,7 +6,6 @@ import array
 from typing import Any
 
 from .. import RDMAError, _native
-from .._errors import checked
 from . import arrays
 from .owner import Owner
 
@@ -20,7 +19,7 @@ def _serve(size: int) -> tuple[int, int]:
     """Makes the owner's memory, and returns its address and a plain socket's port."""
     _served[:] = arrays.filled([size], 0)
     core, address = _native.load(), arrays.address(_served[0])
-    return address, checked(core, core.CeilingServe(address, size))
+    return address, core.CeilingServe(address, size)
 
 
 class Ceilings:
@@ -29,34 +28,31 @@ class Ceilings:
         self._remote, port = owner.call(_serve, BULK)
         self._arrays = arrays.filled([BULK, BULK], 1)
         self._local, self._other = map(arrays.address, self._arrays)
-        checked(self._core, self._core.WaitCeilingDial(port))
+        self._sockets = self._core.CeilingDial(port)
         self.refusal = ""
         try:
             self.small("memory", 1)
         except RDMAError as error:
             self.refusal = f"the kernel refuses process_vm_readv ({error})"
 
-    def _seconds(self, nanoseconds: int) -> float:
-        return checked(self._core, nanoseconds) / 1e9
-
     def bulk(self, route: str, size: int, write: bool = False) -> float:
         """Moving `size` bytes on all cores."""
         if route == "memory":
-            return self._seconds(self._core.WaitCeilingCopy(self._pid, write, self._local, size, self._remote))
-        return self._seconds(self._core.WaitCeilingStream(write, self._local, size))
+            return self._core.CeilingCopy(self._pid, write, self._local, size, self._remote) / 1e9
+        return self._core.CeilingStream(self._sockets, write, self._local, size) / 1e9
 
     def memcpy(self, size: int) -> float:
         """Copying `size` bytes within this process, on all cores."""
-        return self._seconds(self._core.WaitCeilingMemcpy(self._local, self._other, size))
+        return self._core.CeilingMemcpy(self._local, self._other, size) / 1e9
 
     def small(self, route: str, count: int) -> float:
         """The median of `count` reads of 8 bytes."""
         if route == "memory":
-            return self._seconds(self._core.WaitCeilingSmallCopy(self._pid, self._local, 8, self._remote, count))
-        return self._seconds(self._core.WaitCeilingRoundTrip(self._local, 8, count))
+            return self._core.CeilingSmallCopy(self._pid, self._local, 8, self._remote, count) / 1e9
+        return self._core.CeilingRoundTrip(self._sockets, self._local, 8, count) / 1e9
 
     def gather(self, local: list[Any], remote: list[int], size: int) -> float:
         """Reading pieces of one size, 1,024 to a call."""
         tables = array.array("Q", map(arrays.address, local)), array.array("Q", remote)
         to, source = (table.buffer_info()[0] for table in tables)
-        return self._seconds(self._core.WaitCeilingGather(self._pid, to, source, len(remote), size))
+        return self._core.CeilingGather(self._pid, to, source, len(remote), size) / 1e9

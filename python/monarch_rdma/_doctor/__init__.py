@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from .. import __version__, _native, get_rdma_backend
-from .._errors import checked_text
 from . import host, probe
 
 _PEERS = {
@@ -49,8 +48,8 @@ def examine() -> dict[str, Any]:
         core = _native.load()
     except (ImportError, ValueError) as error:
         return report | {"error": str(error), "advice": []}
-    report |= {"backend": get_rdma_backend(), "ibverbs": json.loads(checked_text(core, core.Devices()))}
-    report["gpu"] |= json.loads(checked_text(core, core.GPUs()))
+    report |= {"backend": get_rdma_backend(), "ibverbs": core.Devices()}
+    report["gpu"] |= core.GPUs()
     with probe.owner() as owner:
         report |= {"error": owner.get("error"), "addresses": owner.get("addresses") or []}
         if "handle" in owner:

@@ -14,7 +14,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from .. import RDMABuffer, RDMAError, _native
-from .._errors import checked_text
 
 _DATA = bytes(range(251)) * 64
 _PATIENCE = 45
@@ -46,7 +45,7 @@ def route(handle: str, *disabled: str) -> dict[str, Any]:
 
 def _own() -> dict[str, Any]:
     handle, core = RDMABuffer(bytearray(_DATA), readonly=True).to_bytes(), _native.load()
-    return {"handle": handle.hex(), "addresses": json.loads(checked_text(core, core.Addresses(id(handle))))}
+    return {"handle": handle.hex(), "addresses": core.Addresses(handle)}
 
 
 def _hold() -> dict[str, Any]:

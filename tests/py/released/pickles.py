@@ -17,6 +17,9 @@ def format_version(pickled):
     versions = []
 
     class Handle:
+        def __new__(cls, *_):
+            return super().__new__(cls)
+
         def __setstate__(self, state):
             versions.append(state[0] if isinstance(state, tuple) else state[4])
 

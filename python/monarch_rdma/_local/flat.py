@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from ._errors import UnsupportedTypeError
-from ._gpu import open_gpu
+from .._errors import UnsupportedTypeError
+from .._native import hot
+from .gpu import open_gpu
+from .guard import start_watching
+from .kinds import is_collective, is_torch
 
 if TYPE_CHECKING:
     import torch
@@ -15,47 +19,17 @@ LocalMemory: TypeAlias = Any
 """A 1-D contiguous tensor, or such an object with the buffer protocol."""
 
 Location: TypeAlias = "tuple[int, int, torch.UntypedStorage | memoryview, int]"
-"""An address, a size in bytes, the object that keeps them valid, and where that object starts."""
+"""An address, a size in bytes, the keeper (the object that keeps them valid), and where the keeper starts."""
 
-_tensor_types: set[type] = set()  # Tensor and Parameter, once one has been seen
-_plain_dtypes: set[object] = set()  # those seen that can be neither quantized nor conjugated
+_torch: Any = None  # once one of its tensors has been seen
 
 
 def locate(data: LocalMemory, writable: bool) -> Location:
-    if type(data) in _tensor_types:
-        # The usual tensor, in as few calls as will do. Any doubt is for the full check.
-        try:
-            flat = data.ndim == 1 and data.is_contiguous()
-            if flat and data.is_cpu and data.dtype in _plain_dtypes and not data.is_neg():
-                storage = data.untyped_storage()
-                address, size, base = data.data_ptr(), data.nbytes, storage.data_ptr()
-                if base and address + size <= base + storage.nbytes():
-                    return address, size, storage, base
-        except RuntimeError:
-            pass
-        return _locate_tensor(data)
-    if is_instance(data, "torch", "Tensor"):
-        return _locate_tensor(data)
-    return _locate_buffer(data, writable)
-
-
-def is_plain(data: Any) -> bool:
-    """Whether it is a contiguous tensor on the CPU, of a kind that has passed `check_tensor`. If not, it still may."""
-    try:
-        known = type(data) in _tensor_types and data.dtype in _plain_dtypes
-        return (
-            known and data.is_cpu and data.is_contiguous() and not (data.is_neg() or data.is_nested or data.is_mkldnn)
-        )
-    except RuntimeError:
-        return False
-
-
-def is_instance(data: object, module: str, name: str) -> bool:
-    """`isinstance` for a class of a module that is not to be imported here."""
-    return isinstance(data, getattr(sys.modules.get(module), name, ()))
-
-
-def _locate_tensor(tensor: torch.Tensor) -> Location:
+    if location := hot.locate_tensor(data):
+        return location
+    if not is_torch(data):
+        return _locate_buffer(data, writable)
+    tensor = data.wait() if is_collective(data) else data
     check_tensor(tensor)
     if tensor.dim() != 1 or not tensor.is_contiguous():
         raise _not_flat("tensor", tuple(tensor.shape), tensor.stride(), "tensor.view(-1)")
@@ -78,18 +52,36 @@ def storage_of(tensor: torch.Tensor, size: int) -> Location:
 
 
 def check_tensor(tensor: torch.Tensor) -> None:
-    if problem := _obstacle(tensor):
+    """Refuses a tensor whose bytes are not its values, or are out of reach. Each kind that hot.c takes passes here."""
+    if problem := _obstacle(_torch or _meet_torch(), tensor):
         raise ValueError(f"cannot transfer {problem}")
-    if tensor.dtype not in _plain_dtypes and not tensor.is_complex():
-        torch = sys.modules["torch"]
-        _tensor_types.update((torch.Tensor, torch.nn.Parameter))
-        _plain_dtypes.add(tensor.dtype)
 
 
-def _obstacle(tensor: torch.Tensor) -> str | None:
-    """Why a tensor's bytes are not its values, or are out of reach."""
-    import torch
+def _meet_torch() -> Any:
+    global _torch
+    torch = sys.modules["torch"]
+    start_watching(torch)
+    exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    hot.use_torch(torch.Tensor, torch.nn.Parameter, exchange, getattr(torch._C, "_increment_version", None))
+    _torch = torch
+    return torch
 
+
+def mark_written(tensors: Sequence[torch.Tensor]) -> None:
+    """Bumps their version counters as `copy_` does, so that autograd notices."""
+    if not tensors:
+        return
+    try:
+        _torch._C._increment_version(tensors)
+    except (TypeError, RuntimeError):  # before torch 2.5 it takes one at a time, and no inference tensor
+        for tensor in tensors:
+            if not tensor.is_inference():
+                _torch._C._increment_version(tensor)
+
+
+def _obstacle(torch: Any, tensor: torch.Tensor) -> str | None:
+    if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+        return "a lazy module's tensor before its first forward"
     if tensor.layout != torch.strided or tensor.is_nested:
         return f"a sparse, nested or opaque tensor (layout {tensor.layout}): make it dense first"
     if tensor.is_meta:
@@ -123,7 +115,7 @@ def _locate_buffer(data: LocalMemory, writable: bool) -> Location:
     except ValueError:
         view.release()  # the traceback would hold the export
         raise
-    address = address_of(view)
+    address = hot.address_of(view)
     return address, view.nbytes, view, address
 
 
@@ -132,17 +124,3 @@ def _not_flat(what: str, shape: object, strides: object, remedy: str) -> ValueEr
         f"expected a 1-D contiguous {what}, not one of shape {shape} and strides {strides}; "
         f"if it is contiguous, pass {remedy}, or else use TensorBuffer"
     )
-
-
-def address_of(view: memoryview) -> int:
-    import ctypes
-
-    if not view.nbytes:
-        return 0
-    if not view.readonly:
-        return ctypes.addressof(ctypes.c_char.from_buffer(view))
-    export = (ctypes.c_void_p * 10)()  # a Py_buffer, which starts with the address
-    ctypes.pythonapi["PyObject_GetBuffer"](ctypes.py_object(view), export, 0)
-    address = export[0] or 0
-    ctypes.pythonapi["PyBuffer_Release"](export)
-    return address

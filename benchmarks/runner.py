@@ -24,8 +24,8 @@ if sys.argv[1] == "monarch":  # it refuses a host name that stands for a loopbac
     subprocess.run("ip address add 198.51.100.1 dev lo".split(), check=True)
     socket.sethostname("198.51.100.1")
 if sys.argv[2] == "delay":
-    __import__("peers.delay").delay.start()
-subprocess.run([sys.executable, "-m", "peers.turns", *sys.argv[1:]])
+    __import__("benchmarks.delay").delay.start()
+subprocess.run([sys.executable, "-m", "benchmarks.turns", *sys.argv[1:]])
 """
 
 

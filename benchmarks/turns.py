@@ -1,4 +1,4 @@
-"""Measures each case that is named on standard input: `python -m peers.turns LIBRARY ROUTE`.
+"""Measures each case that is named on standard input: `python -m benchmarks.turns LIBRARY ROUTE`.
 
 Each answer is a line of JSON: the seconds, or why there are none.
 """

@@ -5,10 +5,14 @@ from __future__ import annotations
 import os
 import sys
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
-from . import _runtime
-from ._errors import checked
+from .. import _runtime
+from .._future import begin
+
+HOST = -1
+"""The ordinal of memory that is on no GPU."""
 
 _warned = False
 
@@ -18,8 +22,7 @@ def open_gpu(ordinal: int) -> None:
     global _warned
     if ordinal in _runtime.gpus:
         return
-    core = _runtime.core or _runtime.start()
-    checked(core, core.WaitOpenGPU(ordinal))
+    begin((_runtime.core or _runtime.start()).OpenGPU, 60, (ordinal,)).get()
     _runtime.registers = True  # before another thread can find the GPU open
     _runtime.gpus.add(ordinal)
     if not _warned and _runtime.has_nic and not uses_expandable_segments():
@@ -37,11 +40,15 @@ def uses_expandable_segments() -> bool:
     return "expandable_segments:True" in options.replace(" ", "").split(",")
 
 
-def ordinal_of(memory: Any) -> int:
-    """The GPU of a result of `locate`, or -1."""
-    if type(memory) is memoryview or (device := memory.device).type != "cuda":
-        return -1
+def ordinal_of(keeper: Any) -> int:
+    """The GPU of a location's keeper, or HOST."""
+    if type(keeper) is memoryview or (device := keeper.device).type != "cuda":
+        return HOST
     return int(device.index)
+
+
+def ordinals_of(keepers: Iterable[Any]) -> set[int]:
+    return set(map(ordinal_of, keepers)) - {HOST} if _runtime.gpus else set()
 
 
 def current_stream(ordinal: int) -> Any:

@@ -5,26 +5,23 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from . import _runtime
-from ._errors import checked
-from ._memory import is_instance
+from .. import _runtime
+from .gpu import HOST
+from .kinds import is_numpy
 
 
-class Backing:
+class Backing(_runtime.GoObject):
     """The identity of one allocation. Its registrations end with this object."""
 
-    __slots__ = ("_core", "_extent", "id")
+    __slots__ = ("_extent",)
 
-    def __init__(self, address: int, size: int, gpu: int = -1) -> None:
-        self._core, self._extent = _runtime.core or _runtime.start(), (address, size)
-        self.id = checked(self._core, self._core.NewBacking(address, size, gpu))
+    def __init__(self, address: int, size: int, gpu: int = HOST) -> None:
+        core = _runtime.core or _runtime.start()
+        super().__init__(core, core.NewBacking(address, size, gpu))
+        self._extent = address, size
 
     def describes(self, address: int, size: int) -> bool:
-        return self._extent == (address, size) and self._core is _runtime.core
-
-    def __del__(self, runtime: Any = _runtime) -> None:
-        if getattr(self, "id", 0) and self._core is runtime.core:
-            self._core.ReleaseBacking(self.id)
+        return self._extent == (address, size) and self.core is _runtime.core
 
 
 _arrays: dict[int, tuple[Backing, weakref.ref[Any]]] = {}
@@ -36,9 +33,9 @@ def backing_of_export(view: memoryview) -> int:
     Other exporters can get new pages unseen. numpy will not resize an array that has a weak reference.
     """
     array: Any = view.obj
-    if not is_instance(array, "numpy", "ndarray"):
+    if not is_numpy(array):
         return 0
-    while is_instance(array.base, "numpy", "ndarray"):
+    while is_numpy(array.base):
         array = array.base
     if not array.flags.owndata:
         return 0

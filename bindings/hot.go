@@ -1,0 +1,64 @@
+package bindings
+
+import (
+	"sync/atomic"
+	"time"
+
+	"monarch_rdma/internal/panics"
+	"monarch_rdma/pkg/rdma"
+)
+
+// TryRead returns 1 if it has done a small read at once. After 0, [Read] says what is wrong.
+func TryRead(handle, handleSize, address, size int64) int64 {
+	var metAgain error
+	defer panics.Catch(&metAgain)
+	b, _ := rdma.ParseBuffer(memory(handle, handleSize))
+	return flag(manager.TryRead(memory(address, size), b))
+}
+
+// TryWrite is TryRead's twin.
+func TryWrite(handle, handleSize, address, size int64) int64 {
+	var metAgain error
+	defer panics.Catch(&metAgain)
+	b, _ := rdma.ParseBuffer(memory(handle, handleSize))
+	return flag(manager.TryWrite(b, memory(address, size)))
+}
+
+// NewAction returns an empty action.
+func NewAction() int64 { return objects.add(manager.NewAction()) }
+
+// Wait returns a ticket's state after waiting up to some seconds for its end. Zero seconds
+// say that no thread is going to wait for it.
+func Wait(id int64, seconds float64) int64 {
+	if seconds > 0 {
+		defer func() { lastWake.Store(int64(time.Since(loaded))) }()
+	}
+	return attend(id, func(o operation) { o.Poll(duration(seconds)) })
+}
+
+// Glance returns a ticket's state after [rdma.Transfer.Glance].
+func Glance(id int64) int64 { return attend(id, func(o operation) { o.Glance() }) }
+
+var (
+	loaded   = time.Now()
+	lastWake atomic.Int64
+)
+
+// WaitForEvents returns once there is something for [TakeEvents] or [NextReleased].
+func WaitForEvents() int64 {
+	<-events.ready
+	return 0
+}
+
+// NextReleased returns the id of a buffer whose memory nothing can touch any more, or zero.
+func NextReleased() int64 {
+	events.mu.Lock()
+	defer events.mu.Unlock()
+	last := len(events.released) - 1
+	if last < 0 {
+		return 0
+	}
+	id := events.released[last]
+	events.released = events.released[:last]
+	return id
+}

@@ -1,0 +1,41 @@
+// What the files of monarch_rdma._hot share. python/monarch_rdma/_hot.pyi documents the module.
+#pragma once
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <stdbool.h>
+#include <string.h>
+#include <structmember.h>
+
+// From DLPack's dlpack.h, version 1.
+typedef struct {
+  char *data;
+  int32_t device_type, device_id, dims;
+  uint8_t code, bits;
+  uint16_t lanes;
+  int64_t *shape, *strides; // in elements
+  uint64_t byte_offset;
+} DLTensor;
+
+// Location is as in _local/flat.py.
+typedef struct {
+  int64_t address, size, base;
+  PyObject *keeper; // a reference of its own
+} Location;
+
+// hot.c
+bool is_tensor(PyObject *object);
+bool describe(PyObject *tensor, DLTensor *t);
+bool within_storage(PyObject *tensor, DLTensor *t, Location *at);
+bool declined(void);
+void free_object(PyObject *self);
+
+// survey.c
+PyObject *use_numpy(PyObject *module, PyObject *type);
+PyObject *survey(PyObject *module, PyObject *args);
+
+// guard.c
+extern PyType_Spec watcher_spec, guard_spec;
+PyObject *use_storages(PyObject *module, PyObject *args);
+
+// block.c
+extern PyType_Spec block_spec;

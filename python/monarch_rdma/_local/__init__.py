@@ -1,0 +1,1 @@
+"""What only Python knows about memory in this process: where it lies, and what keeps it there."""

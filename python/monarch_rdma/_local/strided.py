@@ -1,0 +1,121 @@
+"""Finds the elements of a tensor of any shape, from any library."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any, NamedTuple
+
+from .. import _native, _runtime, _stdlib
+from .._errors import UnsupportedTypeError
+from .dtypes import dtype_name
+from .flat import Location, check_tensor, storage_of
+from .gpu import HOST, current_stream, ordinal_of
+from .guard import guard
+from .kinds import is_exporter, is_instance, is_numpy, is_torch
+from .sharded import part_of
+
+
+class Layout(NamedTuple):
+    """Where a tensor's elements lie within its span, in bytes. The fields are those of `array` in bindings/."""
+
+    dtype: str
+    itemsize: int
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    numpy: bool
+    whole: tuple[int, ...] | None
+    origin: tuple[int, ...] | None
+
+
+class Strided(NamedTuple):
+    span: Location
+    """From its lowest element to its highest."""
+    layout: Layout
+    tensor: Any
+    """The torch tensor or numpy array that has those elements."""
+    immutable: bool
+
+
+def describe(tensor: Any, writable: bool) -> Strided:
+    local, whole, origin = part_of(tensor)
+    immutable = False
+    if is_exporter(local):
+        local, immutable = _import_dlpack(local), type(local).__module__.startswith("jax")
+    if is_torch(local):
+        check_tensor(local)
+        itemsize, shape = local.element_size(), tuple(local.shape)
+        strides = tuple([stride * itemsize for stride in local.stride()])
+        below, size = _extent(shape, strides, itemsize)
+        span = storage_of(local, size)
+    elif is_numpy(local):
+        itemsize, shape, strides = local.itemsize, local.shape, local.strides
+        below, size = _extent(shape, strides, itemsize)
+        export, address = _export(local), local.__array_interface__["data"][0] - below
+        span, immutable = (address, size, export, address), immutable or not local.flags.writeable
+    else:
+        raise UnsupportedTypeError(f"expected a torch.Tensor or a numpy.ndarray, not {type(local).__name__}")
+    if writable and immutable:
+        raise ValueError(f"the destination, an {type(tensor).__name__}, is read-only")
+    layout = Layout(dtype_name(local.dtype), itemsize, below, shape, strides, is_numpy(local), whole, origin)
+    return Strided(span, layout, local, immutable)
+
+
+def written_by(tensor: Any, local: Strided) -> list[Any]:
+    """The torch tensors whose version counters a read into a tensor has to bump."""
+    if local.layout.numpy:
+        return []
+    return [local.tensor, tensor] if tensor is not local.tensor and is_torch(tensor) else [local.tensor]
+
+
+@functools.lru_cache(1024)
+def as_document(layout: Layout) -> str:
+    return _stdlib.json.dumps(layout._asdict())
+
+
+def expose(local: Strided, readonly: bool, immutable: bool = False) -> str:
+    """Returns the tensor's handle, in base64. Its memory is kept until that is dropped."""
+    core = _runtime.core or _runtime.start()
+    address, size, keeper, _ = local.span
+    if (gpu := ordinal_of(keeper) if _runtime.gpus else HOST) != HOST:
+        current_stream(gpu).synchronize()
+    guarded, layout = guard(keeper, address, size, local.tensor), as_document(local.layout)
+    buffer_id, handle = core.ExposeTensor(address, size, gpu, readonly, immutable or local.immutable, layout)
+    _runtime.exposed[buffer_id] = guarded
+    return handle
+
+
+def _extent(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, int]:
+    """How far a tensor reaches below its first element, and its size from there."""
+    if 0 in shape:
+        return 0, 0
+    below = above = 0
+    for n, stride in zip(shape, strides, strict=True):
+        if stride < 0:
+            below -= (n - 1) * stride
+        else:
+            above += (n - 1) * stride
+    return below, below + above + itemsize
+
+
+def _export(array: Any) -> memoryview:
+    if array.dtype.hasobject or not array.itemsize:
+        raise ValueError(f"cannot transfer an array of dtype {array.dtype}: use a view of it as plain numbers")
+    if is_instance(array, "numpy.ma", "MaskedArray"):
+        raise ValueError("cannot transfer a masked array, whose mask would be left behind: use its data and its mask")
+    if array.dtype.isbuiltin == 1 and array.dtype.kind in "biufc":
+        _native.hot.use_numpy(sys.modules["numpy"].ndarray)
+        return memoryview(array)
+    return memoryview(array.view(f"V{array.itemsize}"))  # the buffer protocol has no names for most other dtypes
+
+
+def _import_dlpack(exporter: Any) -> Any:
+    """An array or tensor over the same memory. numpy knows neither GPUs nor bfloat16."""
+    problem = None
+    for library in ("numpy", "torch"):
+        try:
+            return _native.import_late(library).from_dlpack(exporter)
+        except Exception as error:
+            problem = error if problem is None or not isinstance(error, ImportError) else problem
+    raise ValueError(f"cannot take a {type(exporter).__name__} through DLPack: {problem}")

@@ -1,0 +1,120 @@
+"""A holder's reads and writes of a whole model."""
+
+from __future__ import annotations
+
+import sys
+import time
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+from .._errors import ModelChangedError, RDMATimeoutError
+from .._future import Future, seconds
+from .._steps import Steps, run_steps
+from . import outline
+from .contents import Contents
+from .session import Memory, Plan, Request, Session, run
+from .state import Flat, mismatches
+from .target import NewTarget, Target
+
+T = TypeVar("T")
+
+
+def read_into(session: Session, state: Any, strict: bool, timeout: float) -> Future[int]:
+    # Unless which tensors are read depends on the owner's keys, Go follows the tables by itself.
+    by_itself, timeout = strict or not session.changing, seconds(timeout)
+    request, plan, target = Request(True, strict, -1), None, None
+    if by_itself and type(state) in (dict, OrderedDict):
+        plan, memory, _ = session.kept_plan(request, state)
+    if plan is None or any(plan.contents.outlines):
+        target = Target(state, strict)
+        if not (by_itself and target.only_tensors):
+            return run_steps(_read(session, target, strict, timeout, lambda version, _: version))
+        plan, memory, _ = _plan(session, request, target.choose, timeout)
+        _warn_of_unmatched(session, target, strict)
+    planned = plan.contents
+
+    def check(version: int, outlines: list[str]) -> int:
+        if outlines != planned.outlines:  # the owner may have more plain values now
+            (target or Target(state, strict)).finish(session.contents().flat)
+        return version
+
+    return run(plan, memory, True, timeout, check)
+
+
+def read(session: Session, timeout: float) -> Future[tuple[int, Any]]:
+    return run_steps(_read(session, NewTarget(), True, seconds(timeout), lambda version, tree: (version, tree)))
+
+
+def write_from(session: Session, state: Any, strict: bool, timeout: float) -> Future[int]:
+    ours, timeout = Flat(state), seconds(timeout)
+    if ours.values and session.changing:
+        session.refresh(timeout).get()
+
+    def choose(contents: Contents) -> tuple[dict[str, Any], dict[str, str]]:
+        problems, theirs = mismatches(ours, contents.flat, strict), contents.flat.values
+        for key, value in ours.values.items():
+            if key in theirs and not outline.same(value, theirs[key]):
+                problems[key] = "differs from the owner's, and only the owner can change a plain value"
+        problems |= {key: "only the owner can restore extra state" for key in ours.tensors if "_extra_state" in key}
+        return {key: t for key, t in ours.tensors.items() if strict or key in contents.table}, problems
+
+    plan, memory, _ = _plan(session, Request(False, strict, -1), choose, timeout)
+    return run(plan, memory, False, timeout, lambda version, _: version)
+
+
+def _read(
+    session: Session, target: Target | NewTarget, strict: bool, timeout: float, result: Callable[[int, Any], T]
+) -> Steps[T]:
+    """Reads tensors that were chosen for one generation of the tables, and chooses again if those have changed."""
+    deadline = time.monotonic() + timeout
+    while (left := deadline - time.monotonic()) > 0:
+        with _outside_inference_mode():  # an object may keep the new tensors, and train them
+            plan, memory, contents = _plan(session, Request(True, strict, 0), target.choose, left)
+        reading = run(plan, memory, True, left, lambda version, outlines: (version, outlines))
+        yield reading
+        if isinstance(reading.exception(), ModelChangedError):
+            continue
+        version, outlines = reading.get()
+        theirs, disagreement = Contents(contents.generation, contents.table, outlines).parse()
+        if disagreement:
+            warnings.warn(disagreement, stacklevel=1)
+        if isinstance(target, Target):
+            _warn_of_unmatched(session, target, strict)
+        return result(version, target.finish(theirs))
+    raise RDMATimeoutError(f"the read timed out after {timeout} s: the owner's keys, shapes or dtypes kept changing")
+
+
+def _plan(
+    session: Session,
+    request: Request,
+    choose: Callable[[Contents], tuple[dict[str, Any], dict[str, str]]],
+    timeout: float,
+) -> tuple[Plan, Memory, Contents]:
+    """Plans by what is known here. If that does not fit and may be out of date, it asks the owners first."""
+    may_ask = session.changing
+    while True:
+        contents = session.contents()
+        try:
+            tensors, problems = choose(contents)
+            fixed = request._replace(generation=contents.generation) if request.generation >= 0 else request
+            return *session.plan(fixed, tensors, contents, problems), contents
+        except ModelChangedError:  # another thread has just found new tables
+            pass
+        except ValueError:
+            if not may_ask:
+                raise
+            may_ask = False
+            session.refresh(timeout).get()
+
+
+def _warn_of_unmatched(session: Session, target: Target, strict: bool) -> None:
+    if not strict and (message := session.core.Unmatched(session.id, target.keys())):
+        warnings.warn(message, stacklevel=4)
+
+
+def _outside_inference_mode() -> AbstractContextManager[object]:
+    torch = sys.modules.get("torch")
+    return torch.inference_mode(False) if torch and torch.is_inference_mode_enabled() else nullcontext()

@@ -1,0 +1,115 @@
+"""Gets a handle from one job to another, through a file or a store that both have."""
+
+from __future__ import annotations
+
+import os
+import stat
+import time
+from contextlib import suppress
+from typing import Any
+
+from . import _native, _runtime
+from ._buffer import RDMABuffer
+from ._errors import RDMATimeoutError, UnsupportedTypeError
+from ._future import Future, begin, seconds
+from ._handle import Handle
+from ._native import from_base64, to_base64
+from ._signal import RDMASignal
+from ._state_dict import StateDictBuffer
+from ._tensor import TensorBuffer
+
+_CLASSES: dict[str, type[Handle]] = {
+    "buffer": RDMABuffer,
+    "signal": RDMASignal,
+    "tensor": TensorBuffer,
+    "model": StateDictBuffer,
+}
+_MAGIC = b"MRD"  # what every kind of handle starts with
+# In seconds: between looks at the name; for owners to answer; and before those that did not are asked again.
+_POLL, _PROBE, _RETRY = 0.05, 10, 0.5
+
+
+def publish(handle: Handle, name: str | os.PathLike[str], *, store: Any = None) -> None:
+    """Puts a handle where `lookup` finds it, in place of any that was there.
+
+    With no store, `name` is a path: the file is replaced atomically, and only its user can read it.
+    A store is anything with `set` and `get`, such as torch.distributed's or a Redis client.
+    Whoever can read the handle there has its permission.
+    """
+    if not isinstance(handle, Handle):
+        raise UnsupportedTypeError(f"expected a handle, such as a StateDictBuffer, not {type(handle).__name__}")
+    _check(name, store)
+    _native.load()
+    if store is not None:
+        store.set(name, to_base64(handle.to_bytes()))  # text, since some clients decode whatever they get
+        return
+    descriptor, scratch = _native.import_late("tempfile").mkstemp(".tmp", ".handle", os.path.dirname(name) or ".")
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(handle.to_bytes())
+        os.replace(scratch, name)
+    except BaseException:
+        with suppress(FileNotFoundError):
+            os.unlink(scratch)
+        raise
+
+
+def lookup(name: str | os.PathLike[str], *, store: Any = None, timeout: float | None = 60) -> Any:
+    """Blocks until a handle whose owners answer has been published under that name, and returns it.
+
+    One that is left from an earlier run is waited past. Raises RDMATimeoutError, with what it last found.
+    """
+    _check(name, store)
+    core, limit = _runtime.core or _runtime.start(), float("inf") if timeout is None else seconds(timeout)
+    deadline, retry_at, found = time.monotonic() + limit, 0.0, "nothing is there"
+    probe: Future[None] | None = None
+    probed = b""
+    while True:
+        try:
+            data = _read_file(name) if store is None else _read_store(store, name)
+            if data and (data != probed or (probe is None and time.monotonic() >= retry_at)):
+                if data != probed:
+                    found = "the owners of the handle there have not answered"
+                probe, probed = None, data
+                probe = begin(core.Probe, _PROBE, (data,))
+        except ValueError as error:
+            data, found = b"", f"what is there is not a handle: {error}"
+            probed = b""
+        if probe is None or not data:
+            time.sleep(_POLL)
+        else:
+            with suppress(TimeoutError):
+                if (failure := probe.exception(_POLL)) is None:
+                    return _CLASSES[core.Kind(data)].from_bytes(data)
+                probe, retry_at, found = None, time.monotonic() + _RETRY, f"the handle there is stale: {failure}"
+        if time.monotonic() >= deadline:
+            raise RDMATimeoutError(f"found no handle at {os.fspath(name)!r} within {timeout} s: {found}")
+
+
+def _check(name: object, store: Any) -> None:
+    if store is not None and not (callable(getattr(store, "set", None)) and callable(getattr(store, "get", None))):
+        raise UnsupportedTypeError(f"a store has the methods set and get, which {type(store).__name__} has not")
+    if not isinstance(name, str if store is not None else (str, os.PathLike)):
+        raise UnsupportedTypeError(f"a name is a string, or with no store a path, not {type(name).__name__}")
+    if name == "":
+        raise ValueError("the name is empty")
+
+
+def _read_file(path: str | os.PathLike[str]) -> bytes:
+    try:
+        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                raise OSError(f"{os.fspath(path)!r} is not a regular file")
+            start = file.read(len(_MAGIC))
+            return start + file.read() if start == _MAGIC else start  # another file could be of any size
+    except FileNotFoundError:
+        return b""
+
+
+def _read_store(store: Any, name: Any) -> bytes:
+    if hasattr(store, "check") and not store.check([name]):  # torch's `get` would wait, for as long as it likes
+        return b""
+    try:
+        return from_base64(store.get(name) or "")
+    except KeyError:
+        return b""
