@@ -20,8 +20,7 @@ seen = {}
 
 
 def is_new(direction, local):
-    tensor = next(iter(local.values())) if isinstance(local, dict) else local
-    key = direction, tensor.data_ptr(), tensor.nbytes
+    key = direction, (local.data_ptr(), local.nbytes) if hasattr(local, "data_ptr") else id(local)
     new = key not in seen
     seen[key] = local  # kept, so that nothing else gets its address
     return new
@@ -71,7 +70,7 @@ for each in (monarch_rdma.RDMABuffer, monarch_rdma.TensorBuffer, monarch_rdma.St
     make_stale(each, "read_into", "read")
 monarch_rdma.RDMAAction = StaleAction
 
-WITHOUT_TRANSFERS = {"lifecycle", "import", "churn", "million"}
+WITHOUT_TRANSFERS = {"lifecycle", "import", "churn", "million", "updating"}
 NEEDING_DEVICES = {"gpu", "ibverbs"}
 
 

@@ -10,14 +10,31 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from .. import configure
-from . import arrays, counters, crowds, endurance, footprint, gpus, owner, perftest, sweep, tensors, transfers
+from . import (
+    arrays,
+    counters,
+    crowds,
+    endurance,
+    footprint,
+    gpus,
+    models,
+    owner,
+    perftest,
+    scale,
+    sweep,
+    tensors,
+    transfers,
+)
 from .ceilings import Ceilings
 from .results import Result, Run, table
 
 ROUTES = ("memory", "tcp")
-ON_EACH_ROUTE = transfers.CASES | tensors.ON_EACH_ROUTE | footprint.ON_EACH_ROUTE | endurance.ON_EACH_ROUTE
+ON_EACH_ROUTE = transfers.CASES | models.ON_EACH_ROUTE | tensors.ON_EACH_ROUTE
+ON_EACH_ROUTE |= footprint.ON_EACH_ROUTE | endurance.ON_EACH_ROUTE
 ON_EACH_ROUTE |= crowds.ON_EACH_ROUTE | {"sweep": sweep.sweep, "gpu": gpus.bulk}
-ONCE = footprint.ONCE | counters.ONCE | crowds.ONCE | endurance.ONCE | {"ibverbs": perftest.bulk}
+ONCE = footprint.ONCE | counters.ONCE | crowds.ONCE | endurance.ONCE | models.ONCE | scale.ONCE
+ONCE |= {"ibverbs": perftest.bulk}
+_NEEDING_TORCH = {*tensors.ON_EACH_ROUTE, *models.ON_EACH_ROUTE, *models.ONCE}
 _PATIENCE = 3600  # of --serve, in seconds
 
 
@@ -79,8 +96,10 @@ def _measure(run: Run, routes: Sequence[str], cases: list[str]) -> Iterator[Resu
         progress = f"[{number}/{len(steps)}] {route} {case}".replace("  ", " ")
         if run.ceilings.refusal and (route == "memory" or case == "shared"):
             print(f"{progress}: skipped, as {run.ceilings.refusal}", file=sys.stderr)
-        elif case in tensors.ON_EACH_ROUTE and not arrays.TORCH:
+        elif case in _NEEDING_TORCH and not arrays.TORCH:
             print(f"{progress}: skipped, as torch is not installed", file=sys.stderr)
+        elif case in scale.ONCE and not arrays.NUMPY:
+            print(f"{progress}: skipped, as numpy is not installed", file=sys.stderr)
         else:
             print(progress, file=sys.stderr, flush=True)
             with run.on(route):

@@ -15,7 +15,7 @@ from .. import RDMAError, shared_bytes, shared_empty
 from .._local.flat import locate
 
 TORCH = importlib.util.find_spec("torch") is not None
-_NUMPY = importlib.util.find_spec("numpy") is not None  # torch works without it
+NUMPY = importlib.util.find_spec("numpy") is not None  # torch works without it
 
 _PERIOD = 1_000_003  # a prime, so that bytes which land at a wrong offset differ
 
@@ -31,7 +31,7 @@ def empty(size: int, shared: bool = False) -> Any:
 def view(array: Any) -> memoryview:
     if isinstance(array, memoryview):
         return array
-    if _NUMPY:
+    if NUMPY:
         return memoryview(array.numpy())
     memory: Any = (ctypes.c_ubyte * array.nbytes).from_address(array.data_ptr())
     memory.tensor = array
