@@ -78,7 +78,9 @@ def _torch_modes() -> list[Any]:
     if not hasattr(torch, "inference_mode") or torch is None:
         return []
     streams = [torch.cuda.stream(torch.cuda.current_stream(gpu)) for gpu in tuple(_runtime.gpus)]
-    return [torch.inference_mode(), *streams] if torch.is_inference_mode_enabled() else streams
+    if torch.is_inference_mode_enabled():
+        return [torch.inference_mode(), *streams]
+    return streams if torch.is_grad_enabled() else [torch.no_grad(), *streams]
 
 
 def _before_exit() -> None:
