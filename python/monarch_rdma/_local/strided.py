@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from .. import _native, _runtime, _stdlib
 from .._errors import UnsupportedTypeError
@@ -14,6 +14,11 @@ from .gpu import HOST, current_stream, ordinal_of
 from .guard import guard
 from .kinds import is_exporter, is_instance, is_numpy, is_torch
 from .sharded import part_of
+
+_DLPACK_CPU = 1
+
+Place: TypeAlias = object
+"""Equal for tensors that are tied: the same elements of the same memory."""
 
 
 class Layout(NamedTuple):
@@ -37,12 +42,16 @@ class Strided(NamedTuple):
     """The torch tensor or numpy array that has those elements."""
     immutable: bool
 
+    @property
+    def place(self) -> Place:
+        return self.span[0], self.layout
+
 
 def describe(tensor: Any, writable: bool) -> Strided:
     local, whole, origin = part_of(tensor)
     immutable = False
     if is_exporter(local):
-        local, immutable = _import_dlpack(local), type(local).__module__.startswith("jax")
+        local, immutable = _import_dlpack(local), _is_jax(local)
     if is_torch(local):
         check_tensor(local)
         itemsize, shape = local.element_size(), tuple(local.shape)
@@ -53,13 +62,23 @@ def describe(tensor: Any, writable: bool) -> Strided:
         itemsize, shape, strides = local.itemsize, local.shape, local.strides
         below, size = _extent(shape, strides, itemsize)
         export, address = _export(local), local.__array_interface__["data"][0] - below
-        span, immutable = (address, size, export, address), immutable or not local.flags.writeable
+        if (partial := _hides_fields(local)) and writable:
+            raise ValueError("cannot fill some fields of an array without the others: give each field by itself")
+        span, immutable = (address, size, export, address), immutable or partial or not local.flags.writeable
     else:
         raise UnsupportedTypeError(f"expected a torch.Tensor or a numpy.ndarray, not {type(local).__name__}")
     if writable and immutable:
         raise ValueError(f"the destination, an {type(tensor).__name__}, is read-only")
     layout = Layout(dtype_name(local.dtype), itemsize, below, shape, strides, is_numpy(local), whole, origin)
     return Strided(span, layout, local, immutable)
+
+
+def place_of(tensor: Any) -> Place | None:
+    """It is None for a tensor that cannot be transferred."""
+    try:
+        return describe(tensor, False).place
+    except ValueError:
+        return None
 
 
 def written_by(tensor: Any, local: Strided) -> list[Any]:
@@ -110,11 +129,25 @@ def _export(array: Any) -> memoryview:
     return memoryview(array.view(f"V{array.itemsize}"))  # the buffer protocol has no names for most other dtypes
 
 
+def _hides_fields(array: Any) -> bool:
+    """Whether it is a view such as `records[["a", "c"]]`, whose padding is the other fields."""
+    names = array.dtype.names
+    if not names or not is_numpy(array.base) or array.base.itemsize != array.itemsize:
+        return False
+    return set(names) < set(array.base.dtype.names or ())
+
+
+def _is_jax(exporter: Any) -> bool:
+    return is_instance(exporter, "jax", "Array")
+
+
 def _import_dlpack(exporter: Any) -> Any:
-    """An array or tensor over the same memory. numpy knows neither GPUs nor bfloat16."""
+    """An array or tensor over the same memory. numpy's DLPack knows neither GPUs nor bfloat16."""
     problem = None
     for library in ("numpy", "torch"):
         try:
+            if _is_jax(exporter) and exporter.__dlpack_device__()[0] == _DLPACK_CPU:
+                return _native.import_late("numpy").asarray(exporter)  # which needs no torch for bfloat16
             return _native.import_late(library).from_dlpack(exporter)
         except Exception as error:
             problem = error if problem is None or not isinstance(error, ImportError) else problem

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import _native
-from .._local.dtypes import dtype_name, is_floating
-from .._local.kinds import is_instance
-from .._local.sharded import TensorShard
+from .._local.dtypes import dtype_name, dtype_named, is_floating
+from .._local.kinds import is_exporter, is_instance
+from .._local.sharded import TensorShard, part_of
 from .._local.strided import Strided, describe
 from .state import Flat
 
@@ -39,11 +39,11 @@ class Conversions:
         for key, local in tensors.items():
             dtype = self._dtype.get(key) if by_key else None if key in inner else self._dtype
             try:
-                if dtype is None or (dtype := _wanted(local, dtype, by_key)) is None:
+                if dtype is None or (dtype := _wanted(local, dtype, by_key, flat.tensors[key])) is None:
                     continue
                 if key in inner:
                     raise ValueError("cannot convert one part of a tensor subclass")
-                if (tie := (local.span[0], local.layout, dtype)) not in tied:
+                if (tie := (local.place, dtype_name(dtype))) not in tied:
                     copy = copies[key] = _converted(local.tensor, dtype, self._copies.get(key))
                     whole, origin = local.layout.whole, local.layout.origin
                     tied[tie] = describe(
@@ -56,23 +56,24 @@ class Conversions:
         return bool(copies)
 
 
-def _wanted(local: Strided, dtype: Any, by_key: bool) -> Any:
+def _wanted(local: Strided, dtype: Any, by_key: bool, given: Any) -> Any:
     """The dtype to convert a tensor to, or None to leave it."""
-    if local.layout.numpy:
-        if is_instance(dtype, "torch", "dtype") or not is_floating(dtype := _native.import_late("numpy").dtype(dtype)):
-            raise ValueError(f"dtype has to be a floating-point dtype of numpy for arrays, not {dtype!r}")
-    elif not (is_instance(dtype, "torch", "dtype") and dtype.is_floating_point):
-        raise ValueError(f"dtype has to be a floating-point torch.dtype, not {dtype!r}")
-    if is_floating(local.tensor.dtype):
-        return None if dtype_name(dtype) == local.layout.dtype else dtype
-    if by_key:
-        raise ValueError(f"cannot convert {local.layout.dtype}, which is not floating-point")
-    return None
+    of_numpy = not is_instance(dtype, "torch", "dtype")
+    if not is_floating(dtype := _native.import_late("numpy").dtype(dtype) if of_numpy else dtype):
+        raise ValueError(f"dtype has to be a floating-point dtype, not {dtype}")
+    if not is_floating(local.tensor.dtype):
+        if by_key:
+            raise ValueError(f"cannot convert {local.layout.dtype}, which is not floating-point")
+        return None
+    if of_numpy != local.layout.numpy and not is_exporter(part_of(given).local):
+        kind = "dtype of numpy for arrays" if local.layout.numpy else "torch.dtype"
+        raise ValueError(f"dtype has to be a floating-point {kind}, not {dtype!r}")
+    return None if dtype_name(dtype) == local.layout.dtype else dtype_named(dtype_name(dtype), local.layout.numpy)
 
 
 def _converted(tensor: Any, dtype: Any, earlier: Any) -> Any:
     """Fills the earlier copy if that still fits, so that its handle stays good."""
-    fits = earlier is not None and (earlier.shape, earlier.dtype) == (tensor.shape, dtype)
+    fits = earlier is not None and earlier.dtype is dtype and earlier.shape == tensor.shape
     if is_instance(tensor, "numpy", "ndarray"):
         copy = earlier if fits else _native.import_late("numpy").empty_like(tensor, dtype, subok=False)
         copy[...] = tensor

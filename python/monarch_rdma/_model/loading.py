@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import sys
 from collections import Counter, OrderedDict
+from contextlib import nullcontext
+from itertools import accumulate
 from typing import Any
 
 from .._local.dtypes import dtype_name, dtype_named, empty
 from .._local.kinds import is_instance, is_torch
 from .._local.sharded import TensorShard
+from .._local.strided import Place, place_of
 from .contents import Entry
 from .state import TENSOR, Flat, Wrapper, below, children, is_extra_state, mismatches
 
@@ -25,6 +28,7 @@ _COPYING = (
     "torch.distributed._composable",
 )
 _METHODS = ("state_dict", "_save_to_state_dict", "load_state_dict", "_load_from_state_dict")
+_EXTRA = "._extra_state."
 
 
 class Loader:
@@ -48,33 +52,27 @@ class Loader:
                 parts = Flat(wrapper if self._copies(key) else wrapper.clone(), key + ".", inside=True)
                 self._chosen |= parts.wrappers
                 tensors |= parts.tensors
-            elif not self._is_checked(key):
+            elif not self._copies(key):
                 problems[key] = f"the owner has {kind}, and there is no tensor like that here to fill"
         for key in theirs.tensors:
-            existing, entry = self.ours.tensors.get(key), table[key]
-            if key in tensors or (existing is None and self._is_checked(key)):
-                continue
-            fits = existing is not None and tuple(existing.shape) == entry.shape
-            if self._copies(key) and (_dtype_of(existing) == entry.dtype if fits else self._is_checked(key)):
-                tensors[key] = existing  # Go reports one of the wrong shape
-            else:
-                tensors[key] = self._fresh(key, existing if fits else None, entry)
+            try:
+                if key not in tensors and (tensor := self._destination(key, table[key])) is not None:
+                    tensors[key] = tensor
+            except ValueError as error:  # a dtype that is not known here
+                problems[key] = str(error)
         self._chosen |= tensors
         return tensors
 
     def load(self, tree: Any, strict: bool) -> None:
-        self.target.load_state_dict(fill(tree, self.prefix, self._chosen))
+        self.target.load_state_dict(fill(tree, self.prefix, self._chosen, self.ours.objects))
 
     def _copies(self, key: str) -> bool:
-        """Whether `load_state_dict` would leave our tensor as filling it does."""
+        """Whether `load_state_dict` only copies what is at a key, and refuses what does not fit there."""
         return False
 
-    def _is_checked(self, key: str) -> bool:
-        """Whether `load_state_dict` would refuse a tensor that we lack, or have in another shape."""
-        return False
-
-    def _fresh(self, key: str, like: Any, entry: Entry) -> Any:
-        return _empty_like(like, entry) if like is not None else empty(*entry)
+    def _destination(self, key: str, entry: Entry) -> Any:
+        ours = self.ours.tensors.get(key)
+        return _empty_like(ours, entry) if _has_shape(ours, entry) else empty(*entry)
 
 
 class OptimizerLoader(Loader):
@@ -94,36 +92,44 @@ class OptimizerLoader(Loader):
             problems[self.prefix + "param_groups"] = f"groups of {sizes} parameters here, {_sizes(groups)} in the owner"
         return super().choose(theirs, table, strict, problems)
 
-    def _copies(self, key: str) -> bool:
-        return self._in_place and key.startswith(self.prefix + "state.")
-
-    def _fresh(self, key: str, like: Any, entry: Entry) -> Any:
-        """Before its first step, an optimizer's state is to lie as its parameters do: on a GPU, or sharded."""
-        parameter = self._parameters.get(key.rpartition(".")[0])
-        if like is None and parameter is not None and entry.shape and tuple(parameter.shape) == entry.shape:
-            like = parameter
-        return super()._fresh(key, like, entry._replace(numpy=False))
+    def _destination(self, key: str, entry: Entry) -> Any:
+        ours, parameter = self.ours.tensors.get(key), self._parameters.get(key.rpartition(".")[0])
+        if parameter is None:
+            return super()._destination(key, entry)
+        if _has_shape(ours, entry):
+            return ours if self._in_place and _dtype_of(ours) == entry.dtype else _empty_like(ours, entry)
+        # Before its first step, an optimizer's state is to lie as its parameters do: on a GPU, or sharded.
+        if entry.shape and _has_shape(parameter, entry):
+            return _empty_like(parameter, entry)
+        return empty(entry.shape, entry.dtype, False)
 
 
 class ModuleLoader(Loader):
     def __init__(self, target: Any, prefix: str) -> None:
         super().__init__(target, prefix)
-        self._copying: set[str] = set()  # the prefixes of the modules that only copy, as do all around them
-        self._classes: dict[type, bool] = {}
-        self._all_copy = self._survey(target, prefix)
+        self._classes: dict[type, bool] = {}  # whether each only copies
+        self._custom: set[str] = set()  # the prefixes of the outermost modules that may do more than copy
+        self._stand_ins: dict[tuple[Place, str], Any] = {}  # for tensors of ours that have another dtype
+        self._find_custom(target, prefix)
 
     def choose(self, theirs: Flat, table: dict[str, Entry], strict: bool, problems: dict[str, str]) -> dict[str, Any]:
         problems |= {key: text for key, text in mismatches(self.ours, theirs, strict).items() if self._copies(key)}
         tensors = super().choose(theirs, table, strict, problems)
         if strict:  # for Go to report
             tensors |= {key: t for key, t in self.ours.tensors.items() if key not in table and self._copies(key)}
+            ours = _extra_states(self.ours)
+            for key in filter(self._is_standard, ours ^ _extra_states(theirs)):
+                problems[key] = "missing in the owner" if key in ours else "missing here"
         return tensors
 
     def load(self, tree: Any, strict: bool) -> None:
         state: Any = OrderedDict()
         self._flatten(tree, self.prefix, state)
         state._metadata = getattr(self.state, "_metadata", None)  # the versions of the modules' formats
-        self.target.load_state_dict(state, **{} if strict else {"strict": False})
+        # A module that was made in inference mode can be loaded only there.
+        frozen = any(is_torch(t) and not _is_lazy(t) and t.is_inference() for t in self.ours.tensors.values())
+        with sys.modules["torch"].inference_mode() if frozen else nullcontext():
+            self.target.load_state_dict(state, **{} if strict else {"strict": False})
 
     def _flatten(self, node: Any, prefix: str, state: dict[str, Any]) -> None:
         """A module takes dotted keys, however the owner has nested them."""
@@ -135,33 +141,41 @@ class ModuleLoader(Loader):
             for name, child in children(node):
                 self._flatten(child, below(prefix, name), state)
         else:
-            state[key[len(self.prefix) :]] = fill(node, prefix, self._chosen)
+            state[key[len(self.prefix) :]] = fill(node, prefix, self._chosen, self.ours.objects)
 
     def _is_entry(self, key: str) -> bool:
         return is_extra_state(key) or key + "." in self.ours.nodes or key in self.ours.values
 
     def _copies(self, key: str) -> bool:
-        return "_extra_state" not in key and (self._all_copy or key[: key.rfind(".") + 1] in self._copying)
+        return _EXTRA not in f".{key}." and self._is_standard(key)
 
-    _is_checked = _copies
+    def _is_standard(self, key: str) -> bool:
+        """Whether a key is outside every module that may do more than copy."""
+        if not self._custom:
+            return True
+        return "" not in self._custom and self._custom.isdisjoint(accumulate(name + "." for name in key.split(".")))
 
-    def _fresh(self, key: str, like: Any, entry: Entry) -> Any:
-        return super()._fresh(key, like, entry if "_extra_state" in key else entry._replace(numpy=False))
+    def _destination(self, key: str, entry: Entry) -> Any:
+        if not self._copies(key):
+            return super()._destination(key, entry if _EXTRA in f".{key}." else entry._replace(numpy=False))
+        ours = self.ours.tensors.get(key)
+        if not _has_shape(ours, entry) or _dtype_of(ours) == entry.dtype or (place := place_of(ours)) is None:
+            return ours  # what is wrong with it is reported as the read is planned
+        if (place, entry.dtype) not in self._stand_ins:  # tied tensors share one
+            self._stand_ins[place, entry.dtype] = _empty_like(ours, entry)
+        return self._stand_ins[place, entry.dtype]
 
-    def _survey(self, module: Any, prefix: str) -> bool:
-        """Notes the modules that only copy, and returns whether this one and all within it do."""
+    def _find_custom(self, module: Any, prefix: str) -> None:
         if (kind := type(module)) not in self._classes:
             self._classes[kind] = all(_home(getattr(kind, name)).startswith(_COPYING) for name in _METHODS)
         hooks = (*module._load_state_dict_pre_hooks.values(), *module._state_dict_hooks.values())
-        if not self._classes[kind] or not module.__dict__.keys().isdisjoint(_METHODS):
-            return False
-        if hooks and not all(_home(hook).startswith(_COPYING) for hook in hooks):
-            return False
-        self._copying.add(prefix)
-        inner = [
-            self._survey(child, f"{prefix}{name}.") for name, child in module._modules.items() if child is not None
-        ]
-        return all(inner)
+        replaced = not self._classes[kind] or not module.__dict__.keys().isdisjoint(_METHODS)
+        if replaced or not all(_home(hook).startswith(_COPYING) for hook in hooks):
+            self._custom.add(prefix)
+            return
+        for name, child in module._modules.items():
+            if child is not None:
+                self._find_custom(child, f"{prefix}{name}.")
 
 
 def loader_for(target: Any, prefix: str) -> Loader:
@@ -172,13 +186,17 @@ def loader_for(target: Any, prefix: str) -> Loader:
     return Loader(target, prefix)
 
 
-def fill(tree: Any, prefix: str, tensors: dict[str, Any]) -> Any:
-    """A tree with its tensors put in."""
+def fill(tree: Any, prefix: str, tensors: dict[str, Any], objects: dict[str, Any]) -> Any:
+    """A tree with its tensors put in, and the objects that an object has in its own state, each of them loaded."""
+    if prefix in objects:
+        others = {at: other for at, other in objects.items() if at != prefix}
+        objects[prefix].load_state_dict(fill(tree, prefix, tensors, others))
+        return objects[prefix]
     if tree is TENSOR or isinstance(tree, Wrapper):
         return tensors[prefix[:-1]]
     if not isinstance(tree, (dict, list, tuple)):
         return tree
-    filled = {name: fill(child, below(prefix, name), tensors) for name, child in children(tree)}
+    filled = {name: fill(child, below(prefix, name), tensors, objects) for name, child in children(tree)}
     if isinstance(tree, dict):
         return Counter(filled) if isinstance(tree, Counter) else filled
     return type(tree)(filled.values())
@@ -195,6 +213,21 @@ def _sizes(groups: Any) -> list[int] | None:
         return [len(group["params"]) for group in groups]
     except (TypeError, KeyError):
         return None
+
+
+def _extra_states(flat: Flat) -> set[str]:
+    keys = (*flat.tensors, *flat.values, *flat.wrappers, *flat.problems, *(prefix[:-1] for prefix in flat.nodes))
+    return set(filter(is_extra_state, keys))
+
+
+def _is_lazy(tensor: Any) -> bool:
+    return is_instance(tensor, "torch.nn.parameter", "UninitializedTensorMixin")
+
+
+def _has_shape(tensor: Any, entry: Entry) -> bool:
+    if _is_lazy(tensor) or getattr(tensor, "is_nested", False) or not hasattr(tensor, "shape"):
+        return False
+    return tuple(tensor.shape) == entry.shape
 
 
 def _dtype_of(tensor: Any) -> str:

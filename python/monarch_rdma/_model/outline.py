@@ -16,26 +16,24 @@ from .._local.kinds import is_instance
 from .._native import from_base64, to_base64
 from .state import MAX_DEPTH, TENSOR, Wrapper, below, children
 
-_MAX_SIZE = 64 << 20  # as in internal/wire
-
 
 def write(tree: Any) -> str:
     """It is empty for tensors under keys that are text, since the table says all there is to say."""
     if type(tree) is dict and all(type(name) is str and node is TENSOR for name, node in tree.items()):
         return ""
-    return _stdlib.json.dumps(_encode(tree), separators=(",", ":"))
+    return _as_json(tree)
 
 
 def read(text: str) -> Any:
     try:
         return _decode(_stdlib.json.loads(text), 0)
-    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise ValueError(f"cannot read the owner's plain values: {error!s:.200}") from None
 
 
 def same(a: Any, b: Any) -> bool:
     """Whether two trees are alike, down to their types and NaNs."""
-    return bool(_encode(a) == _encode(b))
+    return _as_json(a) == _as_json(b)
 
 
 def merge(tree: Any, other: Any, prefix: str, differing: list[str]) -> Any:
@@ -50,11 +48,13 @@ def merge(tree: Any, other: Any, prefix: str, differing: list[str]) -> Any:
     return tree
 
 
+def _as_json(tree: Any) -> str:
+    return _stdlib.json.dumps(_encode(tree), separators=(",", ":"))
+
+
 def _encode(node: Any) -> Any:
     if node is TENSOR:
         return ["tensor"]
-    if isinstance(node, (str, bytes)) and len(node) > _MAX_SIZE:
-        raise ValueError(f"a model's plain values can take {_MAX_SIZE >> 20} MiB, not {len(node) >> 20}")
     if node is None or isinstance(node, (str, int)):
         return node
     if isinstance(node, bytes):
@@ -81,7 +81,7 @@ def _decode(node: Any, depth: int) -> Any:
             return node
         case ["tensor"]:
             return TENSOR
-        case ["dict" | "Counter" as tag, list(pairs)]:
+        case ["dict" | "Counter" as tag, list(pairs)] if all(type(pair) is list for pair in pairs):
             mapping = {_decode(name, depth + 1): _decode(item, depth + 1) for name, item in pairs}
             return mapping if tag == "dict" else Counter(mapping)
         case ["list" | "tuple" as tag, list(items)]:

@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 from .. import _runtime
 from .._errors import refuse
 from .._handle import drop
 from .._local import guard
 from .._local.gpu import current_stream, ordinals_of
-from .._local.kinds import is_exporter, is_numpy, is_torch
+from .._local.kinds import is_exporter
 from .._local.sharded import TensorShard
-from .._local.strided import Strided, describe, expose
+from .._local.strided import Place, describe, expose, place_of
 from .._native import from_base64, hot
 from . import outline
 from .conversions import Conversions
-from .state import Flat, is_object
+from .state import Flat, is_object, is_tensor
 
 T = TypeVar("T")
-
-Place: TypeAlias = object
-"""Equal for tensors that are tied: the same elements of the same memory."""
 
 _CANNOT_EXPOSE = "cannot expose the state dict"
 
@@ -36,22 +33,18 @@ class Source:
         self._fixed = _is_flat(state)
         self._state, self._readonly = dict(state) if self._fixed else state, readonly
         self._conversions = None if dtype is None else Conversions(dtype)
-        self._has_objects = False
         self._copied: set[str] = set()  # the keys for which an object makes a new tensor each time it is asked
         # What is being served:
         self._survey: bytes | None = None
         self._places: dict[str, Place] = {}
         self._entries: list[dict[str, str]] = []
-        self._handles: dict[object, str] = {}  # that the next update can use again
+        self._handles: dict[object, tuple[str, set[str]]] = {}  # that the next update can use again, and their keys
         self._by_storage: dict[int, list[str]] = {}
         self._gpus: set[int] = set()
 
     def open(self, version: int) -> bytes:
         """Exposes the model, and returns its handle."""
         flat = Flat(self._state)
-        if flat.objects and not self._readonly:
-            places, again = _places(flat), _places(Flat(self._state))
-            self._copied = {key for key, place in places.items() if again.get(key) != place}
         if self._conversions:
             flat.problems |= self._conversions.unknown_keys(flat)
         text, changing = outline.write(flat.tree), not self._fixed
@@ -66,16 +59,20 @@ class Source:
         state = self._state if given is None else given
         if self._survey is not None and hot.survey(state) == self._survey:
             return
-        flat = Flat(state, follow=False, inside=True)
-        places = _places(flat)
+        flat = Flat(state, follow=self._fixed, inside=True)
         # Another library's arrays may be immutable, and so new at each step.
-        listed = [key for key in places if not is_exporter(flat.tensors[key])]
-        problems = [f"{key}: was not exposed" for key in listed if key not in self._places]
-        for key, place in self._places.items():
-            if places[key] != place and not is_exporter(flat.tensors[key]) if key in places else not flat.objects:
-                problems.append(f"{key}: is no longer the tensor that was exposed; make a new StateDictBuffer")
+        listed = {key: place_of(t) for key, t in flat.tensors.items() if self._fixed or not _is_exported(t)}
+        followed = () if self._fixed else tuple(flat.objects)
+        moved = [key for key in self._places if key not in flat.tensors and not (key + ".").startswith(followed)]
+        moved += [key for key, place in listed.items() if self._places.get(key, place) != place]
+        new = [key for key in listed if key not in self._places]
         if self._fixed:
-            problems += [f"{key}: was not exposed" for key in (*flat.values, *flat.problems)]
+            new += [*flat.values, *flat.problems]
+        problems = [f"{key}: is no longer the tensor that was exposed; make a new StateDictBuffer" for key in moved]
+        problems += [f"{key}: was not exposed" for key in new]
+        if followed:
+            left_out = Flat(self._state, follow=False).objects.keys() - followed
+            problems += [f"{prefix[:-1]}: was exposed, and is missing from the state given" for prefix in left_out]
         refuse(heading, problems)
 
     def refresh(self, given: Any) -> None:
@@ -98,12 +95,12 @@ class Source:
 
     def _adopt(self, given: Any) -> None:
         """A state that is given is followed from now on, unless it is only a listing of our objects' tensors."""
-        flat = Flat(given, follow=False, inside=True)
-        if flat.objects or not self._has_objects:
+        flat, ours = Flat(given, follow=False, inside=True), Flat(self._state, follow=False)
+        if flat.objects or not ours.objects:
             self._state = given
             return
-        ours = Flat(self._state, follow=False).values
-        differing = [key for key in ours if key in flat.values and not outline.same(ours[key], flat.values[key])]
+        differing = [key for key, value in ours.values.items() if not outline.same(value, flat.values.get(key, value))]
+        differing += [key for key, t in ours.tensors.items() if _is_exported(t) and flat.tensors[key] is not t]
         refuse("pass the objects themselves to updating(), or these would be lost", differing)
 
     def let_go(self, storage: Any) -> None:
@@ -127,51 +124,56 @@ class Source:
                 tensors[key] = describe(tensor, False)
             except ValueError as error:
                 problems[key] = str(error)
-        places = {key: _place(local) for key, local in tensors.items()}
+        places = {key: local.place for key, local in tensors.items()}
         converted = self._conversions is not None and self._conversions.apply(flat, tensors, problems)
         refuse(_CANNOT_EXPOSE, [f"{key}: {problem}" for key, problem in problems.items()])
 
+        if flat.objects and not self._readonly and not converted:
+            self._find_copies(places)
+        names, tied = {}, dict[object, set[str]]()
+        for key, local in tensors.items():
+            storage = 0 if local.layout.numpy else id(local.span[2])
+            names[key] = local.place, storage, converted or local.immutable or key in self._copied
+            tied.setdefault(names[key], set()).add(key)
+
         earlier, self._handles = self._handles, {}  # after a failure, none is used again
-        handles, by_storage, entries, new = dict[object, str](), dict[int, list[str]](), [], []
+        handles, by_storage, new = dict[object, tuple[str, set[str]]](), dict[int, list[str]](), []
         try:
-            for key, local in tensors.items():
-                immutable, storage = converted or key in self._copied, 0 if local.layout.numpy else id(local.span[2])
-                if (name := (_place(local), storage, immutable)) not in handles:
-                    if name in earlier and storage in self._by_storage:
-                        handles[name] = earlier[name]
-                    else:
-                        handles[name] = expose(local, self._readonly, immutable)
-                        new.append(handles[name])
-                    by_storage.setdefault(storage, []).append(handles[name])
-                entries.append({"key": key, "handle": handles[name]})
+            for key, name in names.items():
+                if name not in handles:
+                    (_, storage, immutable), (handle, keys) = name, earlier.get(name, ("", set()))
+                    # If a key has left this memory, its holders must not go on reading it.
+                    if not (handle and keys <= tied[name] and storage in self._by_storage):
+                        new.append(handle := expose(tensors[key], self._readonly, immutable))
+                    handles[name] = handle, tied[name]
+                    by_storage.setdefault(storage, []).append(handle)
+            entries = [{"key": key, "handle": handles[name][0]} for key, name in names.items()]
             result = install(entries)
         except BaseException:
             for handle in new:
                 drop(from_base64(handle)).get()
             raise
         self._places, self._entries, self._by_storage, self._handles = places, entries, by_storage, handles
-        self._gpus, self._has_objects = ordinals_of(local.span[2] for local in tensors.values()), bool(flat.objects)
+        self._gpus = ordinals_of(local.span[2] for local in tensors.values())
         return result
+
+    def _find_copies(self, places: dict[str, Place]) -> None:
+        """Asks the objects again if a tensor is new or has moved. A write to one that is a copy would be lost."""
+        if not self.id or any(
+            place != self._places.get(key) for key, place in places.items() if key not in self._copied
+        ):
+            again = Flat(self._state).tensors
+            self._copied = {key for key, place in places.items() if place_of(again.get(key)) != place}
 
 
 def _is_flat(state: object) -> bool:
     if not isinstance(state, Mapping) or is_object(state):
         return False
-    return all(is_torch(t) or is_numpy(t) or isinstance(t, TensorShard) for t in state.values())
+    return all(is_tensor(t) and not _is_exported(t) for t in state.values())
 
 
-def _place(local: Strided) -> Place:
-    return local.span[0], local.layout
-
-
-def _places(flat: Flat) -> dict[str, Place]:
-    places: dict[str, Place] = {}
-    for key, tensor in flat.tensors.items():
-        try:
-            places[key] = _place(describe(tensor, False))
-        except ValueError:  # which is reported where the tensor is needed
-            places[key] = None
-    return places
+def _is_exported(tensor: Any) -> bool:
+    return is_exporter(tensor.local if isinstance(tensor, TensorShard) else tensor)
 
 
 def _ask_objects(node: Any, asked: dict[int, Any], depth: int) -> Any:

@@ -15,9 +15,13 @@ from .._local.sharded import TensorShard, part_of
 MAX_DEPTH = 64
 MAX_ITEMS = 1 << 22  # tensors, plain values and containers together
 MAX_INT_BITS = 4096
+MAX_KEY_SIZE = 4096  # these two as in internal/wire
+MAX_TEXT_SIZE = 64 << 20
 
 _SCALARS = (type(None), bool, float, complex, str, bytes)
-_INCIDENTAL = r" at 0x[0-9a-f]+|device\([^)]*\)"  # in the description of a wrapper
+# In the description of a wrapper:
+_INCIDENTAL = r" at 0x[0-9a-f]+|device\([^)]*\)"
+_INCOMPARABLE = r" object at 0x|\b(tensor|array)\("
 
 TENSOR = object()
 """Stands for a tensor in a tree."""
@@ -33,7 +37,8 @@ class Wrapper:
 
 
 def is_object(node: object) -> bool:
-    return hasattr(node, "state_dict") and hasattr(node, "load_state_dict") and not isinstance(node, type)
+    asked = type(node) if isinstance(node, Mapping) else node  # a mapping's attributes may be its items
+    return hasattr(asked, "state_dict") and hasattr(asked, "load_state_dict") and not isinstance(node, type)
 
 
 def is_tensor(node: object) -> bool:
@@ -88,6 +93,7 @@ class Flat:
         """By prefix, the trees of its containers."""
         self.problems: dict[str, str] = {}
         self._follow, self._asked, self._items, self._inside_objects = follow, asked or {}, 0, int(inside)
+        self._text_size = 0
         self._sorted: list[str] | None = None
         self.tree = self._walk(state, prefix, 0)
         """Its containers and plain values, with a TENSOR or a Wrapper for each tensor."""
@@ -106,7 +112,7 @@ class Flat:
         return self._sorted[bisect_left(self._sorted, prefix) : bisect_left(self._sorted, prefix[:-1] + "/")]
 
     def _walk(self, node: Any, prefix: str, depth: int) -> Any:
-        self._count(prefix, depth)
+        self._count(node, prefix, depth)
         key = prefix[:-1]
         if not self._inside_objects and is_extra_state(key):
             self.problems[key] = "a copy cannot restore extra state: pass the module itself"
@@ -127,26 +133,40 @@ class Flat:
             self.problems[key] = f"not a tensor, a container or a plain value, but {type(node).__name__}{size}"
         return None
 
-    def _count(self, prefix: str, depth: int) -> None:
-        self._items += 1
+    def _count(self, node: Any, prefix: str, depth: int) -> None:
+        """A container's items are counted before they are walked, so that a huge one is refused at once."""
+        if isinstance(node, (str, bytes)):
+            self._text_size += len(node)
+        elif isinstance(node, (list, tuple, Mapping)):
+            self._items += len(node)
         if depth > MAX_DEPTH:
-            raise ValueError(f"{prefix[:-1]:.200}: a state can be nested {MAX_DEPTH} deep, and cannot contain itself")
-        if self._items > MAX_ITEMS:
-            raise ValueError(f"{prefix[:-1]:.200}: a state can have {MAX_ITEMS} items; make long lists into tensors")
+            limit = f"a state can be nested {MAX_DEPTH} deep, and cannot contain itself"
+        elif len(prefix) > MAX_KEY_SIZE + 1:
+            limit = f"a key can have {MAX_KEY_SIZE} bytes"
+        elif self._items > MAX_ITEMS:
+            limit = f"a state can have {MAX_ITEMS} items; make long lists into tensors"
+        elif self._text_size > MAX_TEXT_SIZE:
+            limit = f"a state's plain values can take {MAX_TEXT_SIZE >> 20} MiB; make large ones into tensors"
+        else:
+            return
+        raise ValueError(f"{prefix[:-1]:.200}: {limit}")
 
     def _is_plain(self, node: Any, prefix: str, depth: int) -> bool:
-        before = self._items
-        if not (plain := self._is_plain_within(node, prefix, depth)):
-            self._items = before  # they are counted as they are walked
+        before = self._items, self._text_size
+        if not (plain := self._has_only_plain(node, prefix, depth)):
+            self._items, self._text_size = before  # they are counted as they are walked
         return plain
 
-    def _is_plain_within(self, node: Any, prefix: str, depth: int) -> bool:
-        self._count(prefix, depth)
-        if is_scalar(node):
-            return True
-        if not isinstance(node, (list, tuple, Mapping)) or is_object(node):
-            return False
-        return all(_is_name(name) and self._is_plain_within(item, prefix, depth + 1) for name, item in children(node))
+    def _has_only_plain(self, container: Any, prefix: str, depth: int) -> bool:
+        for name, item in children(container):
+            self._count(item, prefix, depth + 1)
+            if isinstance(item, (list, tuple, Mapping)):
+                plain = not is_object(item) and self._has_only_plain(item, prefix, depth + 1)
+            else:
+                plain = is_scalar(item)
+            if not (plain and _is_name(name)):
+                return False
+        return True
 
     def _container(self, node: Any, prefix: str, depth: int) -> Any:
         walked = {}
@@ -193,9 +213,11 @@ class Flat:
 
 
 def _is_name(name: object) -> bool:
+    """A holder has to spell it alike, which it might not do with an enum, say."""
     if isinstance(name, str):
         return name.isascii() or name.encode(errors="replace").decode() == name
-    return all(map(is_scalar, name)) if isinstance(name, tuple) else is_scalar(name)
+    parts = name if type(name) is tuple else (name,)
+    return all(is_scalar(part) and type(part).__module__ in ("builtins", "numpy") for part in parts)
 
 
 def _unwrap(tensor: Any) -> tuple[str, dict[str, Any]]:
@@ -205,11 +227,13 @@ def _unwrap(tensor: Any) -> tuple[str, dict[str, Any]]:
     inner, name = {name: getattr(local, name) for name in names}, type(local).__qualname__
     if not all(map(is_torch, inner.values())):
         raise ValueError(f"cannot transfer a {name}, which has parts that are not tensors")
+    if re.search(_INCOMPARABLE, meaning := repr(context)):
+        raise ValueError(f"cannot transfer a {name}, which has a part that can be neither moved nor compared")
     if whole is not None and origin is not None:
         if any(part.shape != local.shape for part in inner.values()):
             raise ValueError(f"cannot transfer a sharded {name}, whose parts are not sharded as it is")
         inner = {name: TensorShard(part, whole, origin) for name, part in inner.items()}
-    return f"{name}({local.dtype}, {list(tensor.shape)}, {re.sub(_INCIDENTAL, '', repr(context))})", inner
+    return f"{name}({local.dtype}, {list(tensor.shape)}, {re.sub(_INCIDENTAL, '', meaning)})", inner
 
 
 def mismatches(ours: Flat, theirs: Flat, strict: bool) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 from .._errors import UnsupportedTypeError, refuse
@@ -22,6 +22,7 @@ class Target:
         self._state, self._strict = state, strict
         self._ours = Flat(state, follow=False)
         self._loaders = [loader_for(target, prefix) for prefix, target in self._ours.objects.items()]
+        self._unchangeable = {key: self._ours.values[key] for key in _outermost(state, "") if key in self._ours.values}
         self.only_tensors = not self._loaders and not self._ours.values
 
     def keys(self) -> list[str]:
@@ -43,15 +44,15 @@ class Target:
         """Stores the plain values, and has the objects load their states."""
         parts, problems = self._match(theirs)
         refuse("the state dicts do not match", [f"{key}: {problem}" for key, problem in problems.items()])
-        if self._ours.values and self._store(self._state, "", theirs.values) is not self._state:
-            raise ValueError("the owner's plain values differ, and cannot be stored in a tuple: use a list or a dict")
+        if self._ours.values:
+            self._store(self._state, "", theirs.values)
         for loader, part in zip(self._loaders, parts, strict=True):
             if part is not None:
                 loader.load(part.tree, self._strict)
 
     def _match(self, theirs: Flat) -> tuple[list[Flat | None], dict[str, str]]:
         """The part of the owners' state that is each object's, and the problems with the rest."""
-        parts = [_part_at(theirs, loader.prefix) for loader in self._loaders]
+        parts = [self._part_at(theirs, loader.prefix) for loader in self._loaders]
         problems = mismatches(self._ours, theirs, self._strict)
         for loader, part in zip(self._loaders, parts, strict=True):
             if part is not None:
@@ -59,11 +60,28 @@ class Target:
                     problems.pop(key, None)
             elif self._strict and loader.ours.tree != {}:
                 problems[loader.prefix[:-1]] = "missing in the owner"
+        for key, ours in self._unchangeable.items():
+            new = theirs.values.get(key, ours)
+            if not (isinstance(ours, list) and isinstance(new, list)) and not outline.same(ours, new):
+                problems[key] = "differs from the owner's, and cannot be changed where it is: use a list or a dict"
         return parts, problems
+
+    def _part_at(self, theirs: Flat, prefix: str) -> Flat | None:
+        """What lies at or below an object's prefix, however the owner has nested it."""
+        if not prefix:
+            return theirs
+        if prefix not in theirs.nodes and theirs.sort_of(prefix[:-1]):
+            return Flat(_leaf(theirs, prefix[:-1]), prefix, inside=True)
+        part = Flat(theirs.nodes.get(prefix, {}), prefix, inside=True)
+        keys = [key for key in theirs.keys_below(prefix) if not (part.sort_of(key) or self._ours.sort_of(key))]
+        others = tuple(other for other in self._ours.objects if len(other) > len(prefix)) if keys else ()
+        if dotted := {key[len(prefix) :]: _leaf(theirs, key) for key in keys if not key.startswith(others)}:
+            return Flat(dict(children(part.tree)) | dotted, prefix, inside=True)
+        return part if prefix in theirs.nodes else None
 
     def _store(self, node: Any, prefix: str, values: dict[str, Any]) -> Any:
         """Changes what can be changed in place. Returns the node, or else what has to replace it."""
-        if (key := prefix[:-1]) in self._ours.values and not isinstance(node, Mapping):
+        if (key := prefix[:-1]) in self._ours.values and self._ours.values[key] is node:
             if key not in values or outline.same(node, values[key]):
                 return node
             if isinstance(node, list) and isinstance(values[key], list):
@@ -94,25 +112,25 @@ class NewTarget:
     def choose(self, contents: Contents) -> tuple[dict[str, Any], dict[str, str]]:
         wrappers = contents.flat.kinds.items()
         refuse("only read_into can rebuild a tensor subclass", [f"{key}: is {kind}" for key, kind in wrappers])
-        self._tensors = {key: empty(*entry) for key, entry in contents.table.items()}
-        return self._tensors, {}
+        self._tensors, problems = dict[str, Any](), {}
+        for key, entry in contents.table.items():
+            try:
+                self._tensors[key] = empty(*entry)
+            except ValueError as error:  # a dtype that is not known here
+                problems[key] = str(error)
+        return self._tensors, problems
 
     def finish(self, theirs: Flat) -> Any:
-        return fill(theirs.tree, "", self._tensors)
+        return fill(theirs.tree, "", self._tensors, {})
 
 
-def _part_at(theirs: Flat, prefix: str) -> Flat | None:
-    """All that lies at or below a prefix, however the owner has nested it."""
-    key = prefix[:-1]
-    if not prefix:
-        return theirs
-    if prefix in theirs.nodes:
-        tree = theirs.nodes[prefix]
-    elif theirs.sort_of(key):
-        tree = _leaf(theirs, key)
-    elif not (tree := {k[len(prefix) :]: _leaf(theirs, k) for k in theirs.keys_below(prefix)}):
-        return None
-    return Flat(tree, prefix, inside=True)
+def _outermost(node: Any, prefix: str) -> Iterator[str]:
+    """The keys that have no list or dict around them, in which a new value could be stored."""
+    if not isinstance(node, Mapping):
+        yield prefix[:-1]
+    if isinstance(node, (tuple, Mapping)) and not isinstance(node, MutableMapping) and not is_object(node):
+        for name, child in children(node):
+            yield from _outermost(child, below(prefix, name))
 
 
 def _leaf(theirs: Flat, key: str) -> Any:
