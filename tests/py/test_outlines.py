@@ -77,7 +77,7 @@ MALFORMED = [
             '["numpy","object","AAAAAAAAAAA="]',
             '["numpy","this","AA=="]',
             '["numpy","__loader__","AA=="]',
-            """["numpy","[__import__('this')]","AA=="]""",
+            """["numpy","{__import__('this')}","AA=="]""",
             f'["pickle","{PICKLED}"]',
             '["this.s",[]]',
             '["wrapper","this.s",["dict",[]]]',

@@ -3,7 +3,7 @@
 import enum
 import pickle
 import types
-from collections import Counter, namedtuple  # noqa: F401 (NESTED uses it)
+from collections import Counter, OrderedDict, defaultdict, namedtuple  # noqa: F401 (NESTED uses it)
 
 import pytest
 
@@ -111,6 +111,18 @@ def test_object_within_an_objects_state_stays_an_object(owner):
     ours = Box(after=inner)
     owner("StateDictBuffer(Box(after=Box(step=7, w=np.ones(2))))").read_into(ours).get()
     assert ours.after is inner and picture(inner) == picture({"step": 7, "w": np.ones(2)})
+
+
+@pytest.mark.host_only
+def test_containers_keep_the_types_that_they_have_here():
+    def state(n):
+        pair = namedtuple("Pair", "a b")(n, n)
+        return {"box": Box(counts=defaultdict(int, a=n), recent=[OrderedDict(b=n)], pair=pair), "pair": pair}
+
+    theirs, ours = state(1), state(0)
+    with StateDictBuffer(theirs) as weights:
+        weights.read_into(ours).get()
+    assert repr((vars(ours["box"]), ours["pair"])) == repr((vars(theirs["box"]), theirs["pair"]))
 
 
 class Exporter:
@@ -298,6 +310,7 @@ DTYPES = [
     "V7",
     [("é", ">f4", (2,)), ("b", [("c", "M8[s]"), ("d", "S2")])],
     np.dtype("u1,f8", align=True),
+    np.dtype("i4,f8")[["f1", "f0"]],
 ]
 
 
@@ -311,7 +324,7 @@ def test_arrays_of_any_fixed_size_dtype(owner):
         for array, data, dtype in zip(arrays, raw, dtypes, strict=True):
             void = f"V{dtype.itemsize}"
             assert (array.dtype, array.view(void).tobytes()) == (dtype, data.view(void)[::-1, ::2].tobytes())
-    lookalikes = ["u1", "<i4", "<c16", "c16", "M8[us]", ">m8[D]", "V5", "S12", "S7", "V18", "f8,f8"]
+    lookalikes = ["u1", "<i4", "<c16", "c16", "M8[us]", ">m8[D]", "V5", "S12", "S7", "V18", "f8,f8", "f8,i4"]
     assert len(problems(weights.read_into, [np.zeros((4, 3), dtype) for dtype in lookalikes])) == len(dtypes)
 
 
@@ -319,8 +332,9 @@ def test_arrays_of_any_fixed_size_dtype(owner):
 @pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2", "int4"])
 def test_arrays_of_ml_dtypes(name):
     array = np.arange(6).astype(getattr(pytest.importorskip("ml_dtypes", reason="ml_dtypes is not installed"), name))
-    with TensorBuffer(array) as remote, StateDictBuffer([array]) as weights:
-        assert picture(remote.read().get()) == picture(weights.read().get()[1][0]) == picture(array)
+    state = [array, array.view([("field", array.dtype, (2,))])]
+    with TensorBuffer(array) as remote, StateDictBuffer(state) as weights:
+        assert (picture(remote.read().get()), picture(weights.read().get()[1])) == (picture(array), picture(state))
 
 
 @pytest.mark.host_only

@@ -199,6 +199,27 @@ def test_quantization_aware_buffers_grow_on_both_sides(owner):
     assert ours[0].weight_fake_quant.scale.shape == (4,) and picture(ours) != before
 
 
+class Trainer:
+    """An object of the user's own around a module."""
+
+    def __init__(self, model):
+        self.model = model
+
+    def state_dict(self):
+        return {"model": self.model.state_dict()}
+
+    def load_state_dict(self, state):
+        self.model.load_state_dict(state["model"])
+
+
+@one_route
+def test_module_within_an_object_does_not_take_its_state_for_an_old_format(owner):
+    weights, ours = expose(owner, "Trainer(quantization_aware())"), Trainer(quantization_aware())
+    update(owner, "model.model[0].weight_fake_quant.activation_post_process.eps.fill_(0.5)")  # old formats lack it
+    weights.read_into(ours).get()
+    assert picture(ours) == owner("picture(model)")
+
+
 @one_route
 def test_extra_state_is_restored_whatever_form_it_takes(owner):
     weights, ours = expose(owner, "nn.Sequential(Extra())"), nn.Sequential(Extra(torch.zeros(1)))

@@ -64,6 +64,25 @@ def test_weights_of_another_kind_are_refused_by_key(owner, theirs, config, stric
     assert (picture(ours), weights.version) == (before, 0)
 
 
+def optimizer(steps):
+    from torchao.optim import AdamW8bit
+
+    model = torch.nn.Linear(64, 64)
+    optimizer = AdamW8bit(model.parameters())
+    with torch.compiler.set_stance("force_eager"):
+        for batch in torch.randn(steps, 64):
+            model(batch).sum().backward()
+            optimizer.step()
+    return optimizer
+
+
+def test_quantized_optimizer_is_filled_once_it_has_a_state_of_that_kind(owner):
+    weights, ours = owner("theirs = optimizer(2); StateDictBuffer(theirs)"), optimizer(1)
+    assert "state.0.exp_avg" in problems(weights.read_into, optimizer(0))
+    weights.read_into(ours).get()
+    assert picture(ours) == owner("picture(theirs)")
+
+
 def test_subclass_is_neither_converted_nor_made_from_nothing(route):
     model = network("int8")
     for dtype, key in [(torch.bfloat16, "0.weight"), ({"0.weight.scale": torch.bfloat16}, "0.weight.scale")]:

@@ -7,17 +7,18 @@ skips, since source and destination are the same. Anywhere else, it is given new
 from __future__ import annotations
 
 import sys
-from collections import Counter, OrderedDict
+from collections import OrderedDict, defaultdict
+from collections.abc import Mapping
 from contextlib import nullcontext
 from itertools import accumulate
 from typing import Any
 
 from .._local.dtypes import dtype_name, dtype_named, empty
-from .._local.kinds import is_instance, is_torch
+from .._local.kinds import is_instance, is_torch, is_wrapper
 from .._local.sharded import TensorShard
 from .._local.strided import Place, place_of
 from .contents import Entry
-from .state import TENSOR, Flat, Wrapper, below, children, is_extra_state, mismatches
+from .state import TENSOR, Flat, Wrapper, below, children, is_extra_state, is_object, mismatches
 
 # Where the hooks and methods are defined that move a module's tensors under their own keys, unchanged.
 _COPYING = (
@@ -49,7 +50,7 @@ class Loader:
                 continue
             if self.ours.kinds.get(key) == kind:
                 wrapper = self.ours.wrappers[key]
-                parts = Flat(wrapper if self._copies(key) else wrapper.clone(), key + ".", inside=True)
+                parts = Flat(wrapper if self._copies(key) else _twin(wrapper), key + ".", inside=True)
                 self._chosen |= parts.wrappers
                 tensors |= parts.tensors
             elif not self._copies(key):
@@ -64,7 +65,7 @@ class Loader:
         return tensors
 
     def load(self, tree: Any, strict: bool) -> None:
-        self.target.load_state_dict(fill(tree, self.prefix, self._chosen, self.ours.objects))
+        self.target.load_state_dict(fill(tree, self.prefix, self._chosen, self.state))
 
     def _copies(self, key: str) -> bool:
         """Whether `load_state_dict` only copies what is at a key, and refuses what does not fit there."""
@@ -133,15 +134,15 @@ class ModuleLoader(Loader):
 
     def _flatten(self, node: Any, prefix: str, state: dict[str, Any]) -> None:
         """A module takes dotted keys, however the owner has nested them."""
-        key = prefix[:-1]
+        key, name = prefix[:-1], prefix[len(self.prefix) : -1]
         if node is TENSOR or isinstance(node, Wrapper):
             if key in self._chosen:
-                state[key[len(self.prefix) :]] = self._chosen[key]
+                state[name] = self._chosen[key]
         elif isinstance(node, (dict, list, tuple)) and (prefix == self.prefix or not self._is_entry(key)):
-            for name, child in children(node):
-                self._flatten(child, below(prefix, name), state)
+            for inner, child in children(node):
+                self._flatten(child, below(prefix, inner), state)
         else:
-            state[key[len(self.prefix) :]] = fill(node, prefix, self._chosen, self.ours.objects)
+            state[name] = fill(node, prefix, self._chosen, self.state.get(name))
 
     def _is_entry(self, key: str) -> bool:
         return is_extra_state(key) or key + "." in self.ours.nodes or key in self.ours.values
@@ -186,20 +187,25 @@ def loader_for(target: Any, prefix: str) -> Loader:
     return Loader(target, prefix)
 
 
-def fill(tree: Any, prefix: str, tensors: dict[str, Any], objects: dict[str, Any]) -> Any:
-    """A tree with its tensors put in, and the objects that an object has in its own state, each of them loaded."""
-    if prefix in objects:
-        others = {at: other for at, other in objects.items() if at != prefix}
-        objects[prefix].load_state_dict(fill(tree, prefix, tensors, others))
-        return objects[prefix]
+def fill(tree: Any, prefix: str, tensors: dict[str, Any], like: Any = None) -> Any:
+    """A tree with its tensors put in. `like` is what we have there now, and supplies what an outline lacks."""
+    if is_object(like):  # which another object has in its state
+        like.load_state_dict(fill(tree, prefix, tensors, like.state_dict()))
+        return like
     if tree is TENSOR or isinstance(tree, Wrapper):
         return tensors[prefix[:-1]]
     if not isinstance(tree, (dict, list, tuple)):
         return tree
-    filled = {name: fill(child, below(prefix, name), tensors, objects) for name, child in children(tree)}
-    if isinstance(tree, dict):
-        return Counter(filled) if isinstance(tree, Counter) else filled
-    return type(tree)(filled.values())
+    ours = dict(children(like)) if isinstance(like, (Mapping, list, tuple)) else {}
+    filled = {name: fill(child, below(prefix, name), tensors, ours.get(name)) for name, child in children(tree)}
+    if not isinstance(tree, dict):
+        named = isinstance(tree, tuple) and hasattr(like, "_make") and len(like) == len(tree)
+        return (like._make if named else type(tree))(filled.values())
+    if type(like) is OrderedDict:
+        ordered = OrderedDict(filled)
+        vars(ordered).update(vars(like))  # a module's has the versions of its formats there
+        return ordered
+    return defaultdict(like.default_factory, filled) if type(like) is defaultdict else type(tree)(filled)
 
 
 def _home(function: Any) -> str:
@@ -232,6 +238,15 @@ def _has_shape(tensor: Any, entry: Entry) -> bool:
 
 def _dtype_of(tensor: Any) -> str:
     return dtype_name((tensor.local if isinstance(tensor, TensorShard) else tensor).dtype)
+
+
+def _twin(tensor: Any) -> Any:
+    """A tensor of the same kind in new memory. Not every subclass can clone itself."""
+    if not is_wrapper(tensor):
+        return tensor.detach().clone()
+    names, context = tensor.__tensor_flatten__()
+    inner = {name: _twin(getattr(tensor, name)) for name in names}
+    return tensor.__tensor_unflatten__(inner, context, tensor.size(), tensor.stride())
 
 
 def _empty_like(like: Any, entry: Entry) -> Any:

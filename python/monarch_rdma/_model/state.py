@@ -149,7 +149,7 @@ class Flat:
             limit = f"a state's plain values can take {MAX_TEXT_SIZE >> 20} MiB; make large ones into tensors"
         else:
             return
-        raise ValueError(f"{prefix[:-1]:.200}: {limit}")
+        raise ValueError(f"{prefix[:-1]:.200}: {limit}" if prefix else limit)
 
     def _is_plain(self, node: Any, prefix: str, depth: int) -> bool:
         before = self._items, self._text_size

@@ -84,10 +84,11 @@ class Target:
         if (key := prefix[:-1]) in self._ours.values and self._ours.values[key] is node:
             if key not in values or outline.same(node, values[key]):
                 return node
-            if isinstance(node, list) and isinstance(values[key], list):
-                node[:] = values[key]
+            new = fill(values[key], prefix, {}, node)
+            if isinstance(node, list) and isinstance(new, list):
+                node[:] = new
                 return node
-            return values[key]
+            return new
         if not isinstance(node, (Mapping, list, tuple)) or is_object(node):
             return node
         changes = {}
@@ -121,7 +122,7 @@ class NewTarget:
         return self._tensors, problems
 
     def finish(self, theirs: Flat) -> Any:
-        return fill(theirs.tree, "", self._tensors, {})
+        return fill(theirs.tree, "", self._tensors)
 
 
 def _outermost(node: Any, prefix: str) -> Iterator[str]:
