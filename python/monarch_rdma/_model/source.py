@@ -107,13 +107,12 @@ class Source:
         """Inside an update, a tensor may be resized or freed: its buffers are dropped first."""
         if id(storage) in self._by_storage and self.forks == _runtime.forks and self.core.Updating(self.id):
             self._survey = None
-            for handle in self._by_storage[id(storage)]:
+            for handle in self._by_storage.pop(id(storage)):
                 drop(from_base64(handle)).get()
-            del self._by_storage[id(storage)]
 
     def _set_entries(self, entries: list[dict[str, str]]) -> None:
         if entries != self._entries:
-            self._entries = []
+            self._entries, self._handles = [], {}  # after a failure from here on, none is used again
             self.core.SetTensors(self.id, entries)
 
     def _serve(self, flat: Flat, install: Callable[[list[dict[str, str]]], T]) -> T:
@@ -136,12 +135,11 @@ class Source:
             names[key] = local.place, storage, converted or local.immutable or key in self._copied
             tied.setdefault(names[key], set()).add(key)
 
-        earlier, self._handles = self._handles, {}  # after a failure, none is used again
         handles, by_storage, new = dict[object, tuple[str, set[str]]](), dict[int, list[str]](), []
         try:
             for key, name in names.items():
                 if name not in handles:
-                    (_, storage, immutable), (handle, keys) = name, earlier.get(name, ("", set()))
+                    (_, storage, immutable), (handle, keys) = name, self._handles.get(name, ("", set()))
                     # If a key has left this memory, its holders must not go on reading it.
                     if not (handle and keys <= tied[name] and storage in self._by_storage):
                         new.append(handle := expose(tensors[key], self._readonly, immutable))
