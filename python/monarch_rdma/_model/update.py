@@ -8,13 +8,15 @@ import operator
 from _thread import get_ident
 from collections.abc import Callable
 from contextlib import ContextDecorator
-from typing import Any
+from typing import Any, TypeVar
 
 from .. import _runtime
 from .._errors import RDMAError
 from .._future import Future, begin
-from .._native import hot
+from .._native import hot, import_late
 from .source import Source
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _numbers = itertools.count(1)
 
@@ -28,11 +30,19 @@ class Update(hot.Block, ContextDecorator):
     def __init__(self, find_source: Callable[[], Source], given: Any, version: int | None, timeout: float) -> None:
         self._arguments = find_source, given, version, timeout
 
+    def __call__(self, func: _Function) -> _Function:
+        inspect = import_late("inspect")
+        if inspect.iscoroutinefunction(func) or inspect.isgeneratorfunction(func) or inspect.isasyncgenfunction(func):
+            raise TypeError("this function returns before its body has run: put `with updating():` inside it instead")
+        return super().__call__(func)
+
     def _recreate_cm(self) -> Update:  # for each call of a function that it decorates
         return Update(*self._arguments)
 
     def _enter(self) -> None:
         if self._number:
+            # The call that follows this error must not end the first use. It only restores `_abandon`.
+            self._abandon = functools.partial(setattr, self, "_abandon", self._abandon)
             raise RDMAError("this updating() has been used: call it again for each update")
         find_source, given, version, timeout = self._arguments
         source = self._source = find_source()
