@@ -1,6 +1,8 @@
 package bindings
 
 import (
+	"sync"
+
 	"monarch_rdma/internal/model"
 	"monarch_rdma/pkg/rdma"
 )
@@ -9,6 +11,28 @@ import (
 type session struct {
 	*rdma.ModelSession
 	handle rdma.Model
+
+	mu      sync.Mutex
+	unheard []string // the warnings of runs that have failed, which will not be found again
+}
+
+func (s *session) keepWarnings(warnings []string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.unheard = append(s.unheard, warnings...)
+}
+
+func (s *session) takeWarnings() []string {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	warnings := append([]string{}, s.unheard...)
+	s.unheard = nil
+	return warnings
+}
+
+type modelPlan struct {
+	*rdma.ModelPlan
+	session *session
 }
 
 // OpenModel checks a handle, and returns a session. It connects nothing.
@@ -22,7 +46,7 @@ func OpenModel(handle, handleSize int64) (int64, error) {
 		if err != nil {
 			return 0, err
 		}
-		return objects.add(&session{s, m}), nil
+		return objects.add(&session{ModelSession: s, handle: m}), nil
 	})
 }
 
@@ -128,15 +152,26 @@ func PlanModel(id int64, read, strict bool, generation int64, arrays string) (in
 		case err != nil:
 			return 0, err
 		}
-		return objects.add(p), nil
+		return objects.add(modelPlan{p, s}), nil
 	})
 }
 
-// RunPlan starts a plan. Its value is the version, that version's outlines, and warnings.
+// RunPlan starts a plan. Its value is the version, that version's outlines, and warnings:
+// its own, and those of the session's runs that have failed since the last good one.
 func RunPlan(ticket int64, timeout float64, id int64) (int64, error) {
-	return startValued(ticket, func() (*rdma.ModelTransfer, error) {
-		return object[*rdma.ModelPlan](id).Start(duration(timeout))
-	}, func(t *rdma.ModelTransfer) any {
-		return []any{t.Value(), t.Model().Outlines(), append([]string{}, t.Warnings()...)}
+	return number(func() (int64, error) {
+		p := object[modelPlan](id)
+		t, err := p.Start(duration(timeout))
+		if err != nil {
+			return 0, err
+		}
+		t.AfterEnd(func() {
+			if t.Err() != nil {
+				p.session.keepWarnings(t.Warnings())
+			}
+		})
+		return issue(ticket, t, sync.OnceValue(func() any {
+			return []any{t.Value(), t.Model().Outlines(), append(p.session.takeWarnings(), t.Warnings()...)}
+		})), nil
 	})
 }

@@ -47,7 +47,7 @@ class Plan(_runtime.GoObject):
 
 
 class Session(_runtime.GoObject):
-    __slots__ = ("_contents", "_plans", "changing", "forks")
+    __slots__ = ("_contents", "_plans", "_warned", "changing", "forks")
 
     def __init__(self, handle: bytes) -> None:
         core = _native.load()
@@ -55,6 +55,7 @@ class Session(_runtime.GoObject):
         self.forks = _runtime.forks
         self._contents: Contents | None = None
         self._plans: list[Plan] = []
+        self._warned: dict[str, int] = {}  # the generation in which each was last given
         self.changing = core.ModelIsChanging(self.id)
         """Whether an owner follows its state, so that keys, shapes and plain values can change."""
 
@@ -68,6 +69,12 @@ class Session(_runtime.GoObject):
         elif known.outlines != outlines:
             known = self._contents = Contents(generation, known.table, outlines)
         return known
+
+    def warn(self, message: str, stacklevel: int = 1) -> None:
+        """Once a generation, unless a filter makes it an error."""
+        if message and self._warned.get(message) != (generation := self.contents().generation):
+            warnings.warn(message, stacklevel=stacklevel + 1)
+            self._warned[message] = generation
 
     def refresh(self, timeout: float) -> Future[None]:
         return begin(self.core.RefreshModel, timeout, (self.id,), self)

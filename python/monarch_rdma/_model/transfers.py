@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 import time
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -32,8 +31,11 @@ def read_into(session: Session, state: Any, strict: bool, timeout: float) -> Fut
         target = Target(state, strict)
         if not (by_itself and target.only_tensors):
             return run_steps(_read(session, target, strict, timeout, lambda version, _: version))
-        plan, memory, _ = _plan(session, request, target.choose, timeout)
-        _warn_of_unmatched(session, target, strict)
+        deadline = time.monotonic() + timeout
+        plan, memory, _ = _plan(session, request, target.choose, deadline)
+        timeout = _left(deadline)
+        if not strict:
+            session.warn(session.core.Unmatched(session.id, target.keys()), stacklevel=3)
     planned = plan.contents
 
     def check(version: int, outlines: list[str]) -> int:
@@ -49,9 +51,9 @@ def read(session: Session, timeout: float) -> Future[tuple[int, Any]]:
 
 
 def write_from(session: Session, state: Any, strict: bool, timeout: float) -> Future[int]:
-    ours, timeout = Flat(state), seconds(timeout)
-    if ours.values and session.changing:
-        session.refresh(timeout).get()
+    ours, deadline = Flat(state), time.monotonic() + seconds(timeout)
+    if session.changing and (ours.values or not strict):  # both are judged here, by what the owner has now
+        session.refresh(_left(deadline)).get()
 
     def choose(contents: Contents) -> tuple[dict[str, Any], dict[str, str]]:
         problems, theirs = mismatches(ours, contents.flat, strict), contents.flat.values
@@ -61,8 +63,11 @@ def write_from(session: Session, state: Any, strict: bool, timeout: float) -> Fu
         problems |= {key: "only the owner can restore extra state" for key in ours.tensors if "_extra_state" in key}
         return {key: t for key, t in ours.tensors.items() if strict or key in contents.table}, problems
 
-    plan, memory, _ = _plan(session, Request(False, strict, -1), choose, timeout)
-    return run(plan, memory, False, timeout, lambda version, _: version)
+    plan, memory, _ = _plan(session, Request(False, strict, -1), choose, deadline)
+    if not strict:
+        unmatched = session.core.Unmatched(session.id, list(ours.tensors))
+        session.warn(unmatched.replace("nothing is read", "nothing is written"), stacklevel=3)
+    return run(plan, memory, False, _left(deadline), lambda version, _: version)
 
 
 def _read(
@@ -70,28 +75,28 @@ def _read(
 ) -> Steps[T]:
     """Reads tensors that were chosen for one generation of the tables, and chooses again if those have changed."""
     deadline = time.monotonic() + timeout
-    while (left := deadline - time.monotonic()) > 0:
+    while True:
         with _outside_inference_mode():  # an object may keep the new tensors, and train them
-            plan, memory, contents = _plan(session, Request(True, strict, 0), target.choose, left)
-        reading = run(plan, memory, True, left, lambda version, outlines: (version, outlines))
+            plan, memory, contents = _plan(session, Request(True, strict, 0), target.choose, deadline)
+        reading = run(plan, memory, True, _left(deadline), lambda version, outlines: (version, outlines))
         yield reading
-        if isinstance(reading.exception(), ModelChangedError):
-            continue
-        version, outlines = reading.get()
-        theirs, disagreement = Contents(contents.generation, contents.table, outlines).parse()
-        if disagreement:
-            warnings.warn(disagreement, stacklevel=1)
-        if isinstance(target, Target):
-            _warn_of_unmatched(session, target, strict)
-        return result(version, target.finish(theirs))
-    raise RDMATimeoutError(f"the read timed out after {timeout} s: the owner's keys, shapes or dtypes kept changing")
+        if not isinstance(reading.exception(), ModelChangedError):
+            break
+        if time.monotonic() >= deadline:
+            raise RDMATimeoutError(f"timed out after {timeout} s: the owner's keys, shapes or dtypes kept changing")
+    version, outlines = reading.get()
+    theirs, disagreement = Contents(contents.generation, contents.table, outlines).parse()
+    session.warn(disagreement)
+    if not strict and isinstance(target, Target):
+        session.warn(session.core.Unmatched(session.id, target.keys()))
+    return result(version, target.finish(theirs))
 
 
 def _plan(
     session: Session,
     request: Request,
     choose: Callable[[Contents], tuple[dict[str, Any], dict[str, str]]],
-    timeout: float,
+    deadline: float,
 ) -> tuple[Plan, Memory, Contents]:
     """Plans by what is known here. If that does not fit and may be out of date, it asks the owners first."""
     may_ask = session.changing
@@ -107,12 +112,12 @@ def _plan(
             if not may_ask:
                 raise
             may_ask = False
-            session.refresh(timeout).get()
+            session.refresh(_left(deadline)).get()
 
 
-def _warn_of_unmatched(session: Session, target: Target, strict: bool) -> None:
-    if not strict and (message := session.core.Unmatched(session.id, target.keys())):
-        warnings.warn(message, stacklevel=4)
+def _left(deadline: float) -> float:
+    """In whole milliseconds, since an error shows it."""
+    return max(round(deadline - time.monotonic(), 3), 0.001)
 
 
 def _outside_inference_mode() -> AbstractContextManager[object]:
