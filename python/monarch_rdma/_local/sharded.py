@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 from .._errors import UnsupportedTypeError
 from .kinds import is_collective, is_dtensor, is_exporter, is_numpy, is_torch
 
+_MAX_DIMS = 64  # as in a handle
+
 
 class TensorShard:
     """A plain tensor that is the box at `origin` of a larger one, whose shape is `shape`.
@@ -27,7 +29,13 @@ class TensorShard:
             self._shape, self._origin = tuple(map(operator.index, shape)), tuple(map(operator.index, origin))
         except TypeError:
             raise ValueError(f"shape and origin are sequences of integers, not {shape!r} and {origin!r}") from None
-        self._local, box = local, tuple(local.shape)
+        if math.prod(self._shape) >= 2**63:
+            raise ValueError(f"a tensor of shape {self._shape} is too large")
+        self._local = local
+        self._check()
+
+    def _check(self) -> None:
+        box = tuple(self._local.shape)
         if not len(box) == len(self._shape) == len(self._origin) or not all(
             0 <= at <= at + n <= size < 2**63 for at, n, size in zip(self._origin, box, self._shape, strict=True)
         ):
@@ -63,9 +71,12 @@ class Part(NamedTuple):
 def part_of(tensor: Any) -> Part:
     """Waits for a collective that has not ended, as `copy_` would."""
     if isinstance(tensor, TensorShard):
+        tensor._check()  # its tensor may have been resized
         return Part(part_of(tensor.local).local, tensor.shape, tensor.origin)
     if is_collective(tensor):
         return part_of(tensor.wait())
+    if getattr(tensor, "ndim", 0) > _MAX_DIMS:
+        raise ValueError(f"cannot transfer a tensor of {tensor.ndim} dimensions: the limit is {_MAX_DIMS}")
     if not is_dtensor(tensor):
         return Part(tensor)
     mesh, whole, local = tensor.device_mesh, tuple(tensor.shape), part_of(tensor._local_tensor).local
