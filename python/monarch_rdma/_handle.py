@@ -86,12 +86,12 @@ class SpelledHandle(Handle):
         return copyreg.__newobj__, (type(self), self._handle), self.__getstate__()  # type: ignore[attr-defined]
 
 
-def unpack_state(state: Any, newest: int = 1) -> tuple[Any, ...]:
+def unpack_state(state: Any, fields: int) -> tuple[Any, ...]:
     """A pickle's state, less the format version that comes first."""
-    if not isinstance(state, tuple) or not state:
-        raise ValueError("the pickle of this handle is damaged")
-    if state[0] not in range(1, newest + 1):
+    if isinstance(state, tuple) and state and state[0] != 1:
         raise ValueError(f"the handle has format version {state[0]!r}: upgrade monarch_rdma in this process")
+    if not isinstance(state, tuple) or len(state) != 1 + fields:
+        raise ValueError("the pickle of this handle is damaged")
     return state[1:]
 
 

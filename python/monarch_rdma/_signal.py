@@ -34,7 +34,7 @@ class RDMASignal(Handle):
         return 1, RDMABuffer.from_bytes(self._handle)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        (counter,) = unpack_state(state)
+        (counter,) = unpack_state(state, 1)
         self._set(counter.to_bytes())
 
     def __repr__(self) -> str:

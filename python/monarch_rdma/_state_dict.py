@@ -136,9 +136,8 @@ class StateDictBuffer(SpelledHandle, Mapping[str, TensorBuffer]):
         return 1, tuple(RDMABuffer.from_bytes(from_base64(v)) for v in versions), dict(self), writable
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        fields = unpack_state(state, newest=2)
         if not (handle := getattr(self, "_handle", b"")):
-            versions, tensors, writable = fields
+            versions, tensors, writable = unpack_state(state, 3)
             entries = [{"key": key, "handle": tensor.to_bytes()} for key, tensor in tensors.items()]
             handle = from_base64(_native.load().AssembleModel([v.to_bytes() for v in versions], entries, writable))
         self._set(handle)

@@ -86,7 +86,7 @@ class TensorBuffer(SpelledHandle):
         return 1, self._shape, self._dtype, self._itemsize, "numpy" if self._numpy else "torch", shards, spelled["view"]
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        shape, dtype, itemsize, library, shards, view = unpack_state(state)
+        shape, dtype, itemsize, library, shards, view = unpack_state(state, 6)
         if not (handle := getattr(self, "_handle", b"")):
             spelled = {"shape": shape, "dtype": dtype, "itemsize": itemsize, "numpy": library == "numpy", "view": view}
             spelled["shards"] = [dict(zip(_SHARD_FIELDS, s[1:], strict=True), buffer=s[0].to_bytes()) for s in shards]

@@ -32,9 +32,9 @@ def format_version(pickled):
 
 
 def outline(pickled):
-    """A pickle's instructions, without the bytes of its buffers' handles, which differ from run to run."""
+    """A pickle's instructions, without the bytes of its handles, which differ from run to run."""
     steps = [(op.name, argument) for op, argument, _ in pickletools.genops(pickled) if op.name != "FRAME"]
-    return ["a handle" if "MRDH" in str(argument) else (name, argument) for name, argument in steps]
+    return ["a handle" if "MRD" in str(argument) else (name, argument) for name, argument in steps]
 
 
 def facts(thing):
@@ -66,7 +66,17 @@ def samples():
     model = rdma.StateDictBuffer({"embed": tied, "head": tied, "steps": torch.tensor(7)})
     error = rdma.RDMAError("2 operations failed")
     error.failures = [(0, rdma.BufferDroppedError("dropped")), (3, rdma.RDMATimeoutError("late"))]
-    return {
+    later = {}
+    if hasattr(rdma, "TensorShard"):
+        halves = [rdma.TensorShard(np.zeros((2, 3)), (4, 3), (at, 0)) for at in (0, 2)]
+        later = {
+            "scalar": grid[1, 2],
+            "empty view": grid[:0],
+            "module": rdma.StateDictBuffer(torch.nn.Linear(2, 3), readonly=True, version=7),
+            "state with values": rdma.StateDictBuffer({"w": [np.zeros(2)], "groups": {0: (1.5, "a", b"b", None)}}),
+            "sharded state dict": rdma.StateDictBuffer.merge(rdma.StateDictBuffer({"w": half}) for half in halves),
+        }
+    return later | {
         "buffer": buffer,
         "slice": buffer[8:24],
         "read-only buffer": rdma.RDMABuffer(bytearray(8), readonly=True),
@@ -86,6 +96,7 @@ def samples():
 if __name__ == "__main__":
     recorded = {
         name: {"facts": facts(thing), "pickles": {p: pickle.dumps(thing, p).hex() for p in PROTOCOLS}}
+        | ({"bytes": thing.to_bytes().hex()} if hasattr(thing, "to_bytes") else {})
         for name, thing in samples().items()
     }
     print(json.dumps(recorded, indent=1))

@@ -262,6 +262,36 @@ def test_new_holder_merges_a_released_rank_with_a_new_one(peers, order):
         assert rank("weights.version, raw(state)") == (2, {key: raw(model(3))[key] for key in own})
 
 
+FOLLOWED = """
+class Module(dict):
+    def state_dict(self): return dict(self)
+    def load_state_dict(self, state): self.update(state)
+weights = StateDictBuffer(state := Module(model(1)), version=10)
+pickle.dumps(weights)
+"""
+
+
+def test_released_holder_follows_an_object_until_it_moves_and_never_gets_the_old_bytes(peers):
+    released, owner, new, _ = peers
+    released("weights = pickle.loads(pickled)", pickled=owner(FOLLOWED))
+    owner("with weights.updating(version=20): fill(state, 2)")
+    assert released(READ) == (20, raw(model(2)))
+    owner("with weights.updating(): old, state['weight'] = state['weight'], model(3)['weight']")
+    for source in (READ, "weights['weight'].read().get()"):
+        with pytest.raises(monarch_rdma.BufferDroppedError):
+            released(source)
+    assert released("weights['steps'].read().get().tobytes()") == raw(model(2))["steps"]
+    new("weights = pickle.loads(pickled)", pickled=released("pickle.dumps(weights)"))  # which it can still pass on
+    assert new(READ) == (21, raw(model(2) | {"weight": model(3)["weight"]}))
+
+
+def test_released_holder_asks_for_an_upgrade_for_a_state_with_plain_values(peers):
+    released, owner, *_ = peers
+    pickled = owner("pickle.dumps(StateDictBuffer({'w': array(1, 2), 'step': 3}))")
+    with pytest.raises(ValueError, match="upgrade monarch_rdma"):
+        released("pickle.loads(pickled)", pickled=pickled)
+
+
 # Importing torch takes seconds, and changes nothing on the wire, so these run on the plain routes alone.
 plain_routes = pytest.mark.parametrize("peers", ROUTES, indirect=True)
 

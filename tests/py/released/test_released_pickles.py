@@ -1,4 +1,7 @@
-"""Golden pickles, as released code wrote them. The files in golden/ never change."""
+"""Golden pickles, and handles as bytes. The files in golden/ never change.
+
+Each is named after the release that wrote it, except for checksummed.json, which has today's formats.
+"""
 
 import json
 import pickle
@@ -7,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import monarch_rdma
 from pickles import PROTOCOLS, facts, format_version, outline
 from releases import COMMITS, RELEASES, Release
 from support import run
@@ -26,12 +30,20 @@ def test_golden_pickle_means_what_it_meant_and_can_be_passed_on(name):
         assert facts(pickle.loads(pickle.dumps(thing, protocol))) == SAMPLES[name]["facts"]
 
 
+@pytest.mark.parametrize("name", [name for name, sample in SAMPLES.items() if "bytes" in sample])
+def test_golden_bytes_mean_what_they_meant_and_are_what_their_pickles_hold(name):
+    data = bytes.fromhex(SAMPLES[name]["bytes"])
+    assert facts(getattr(monarch_rdma, SAMPLES[name]["facts"]["class"]).from_bytes(data)) == SAMPLES[name]["facts"]
+    assert {pickle.loads(bytes.fromhex(pickled)).to_bytes() for pickled in SAMPLES[name]["pickles"].values()} == {data}
+
+
 @pytest.mark.parametrize("commit", GOLDEN)
 def test_golden_pickles_are_what_the_release_writes(commit):
     def outlines(samples):
         return {(name, p): outline(bytes.fromhex(s["pickles"][p])) for name, s in samples.items() for p in s["pickles"]}
 
-    written = outlines(json.loads(run(*Release(commit).wrapper, sys.executable, HERE / "pickles.py").stdout))
+    wrapper = Release(commit).wrapper if commit in COMMITS else []
+    written = outlines(json.loads(run(*wrapper, sys.executable, HERE / "pickles.py").stdout))
     assert outlines(GOLDEN[commit]).items() <= written.items()
 
 
