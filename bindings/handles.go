@@ -93,10 +93,10 @@ func Transports(ticket int64, timeout float64, handle, handleSize int64) (int64,
 	})
 }
 
-// Probe starts an operation that moves nothing, and succeeds if each of a handle's owners still serves it.
+// Probe starts an operation that moves nothing, and succeeds if all of a handle is still served.
 func Probe(ticket int64, timeout float64, handle, handleSize int64) (int64, error) {
 	return start(ticket, func() (*rdma.Transfer, error) {
-		buffers, err := onePerOwner(handle, handleSize)
+		buffers, err := buffersOf(memory(handle, handleSize))
 		action, empty := manager.NewAction(), rdma.Layout{ItemSize: 1, Shape: []int64{0}, Strides: []int64{0}}
 		for i := 0; i < len(buffers) && err == nil; i++ {
 			err = action.ReadTensor(nil, empty, buffers[i], empty)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 import time
@@ -13,7 +14,7 @@ from ._buffer import RDMABuffer
 from ._errors import RDMATimeoutError, UnsupportedTypeError
 from ._future import Future, begin, seconds
 from ._handle import Handle
-from ._native import from_base64, to_base64
+from ._native import to_base64
 from ._signal import RDMASignal
 from ._state_dict import StateDictBuffer
 from ._tensor import TensorBuffer
@@ -41,17 +42,12 @@ def publish(handle: Handle, name: str | os.PathLike[str], *, store: Any = None) 
     _check(name, store)
     _native.load()
     if store is not None:
-        store.set(name, to_base64(handle.to_bytes()))  # text, since some clients decode whatever they get
+        _at_once(store.set(name, to_base64(handle.to_bytes())))  # text, since some clients decode whatever they get
         return
-    descriptor, scratch = _native.import_late("tempfile").mkstemp(".tmp", ".handle", os.path.dirname(name) or ".")
     try:
-        with open(descriptor, "wb") as file:
-            file.write(handle.to_bytes())
-        os.replace(scratch, name)
-    except BaseException:
-        with suppress(FileNotFoundError):
-            os.unlink(scratch)
-        raise
+        _write_file(os.fsdecode(name), handle.to_bytes())
+    except OSError as error:  # which would name the scratch file
+        raise OSError(error.errno, error.strerror, os.fspath(name)) from None
 
 
 def lookup(name: str | os.PathLike[str], *, store: Any = None, timeout: float | None = 60) -> Any:
@@ -72,6 +68,8 @@ def lookup(name: str | os.PathLike[str], *, store: Any = None, timeout: float | 
                     found = "the owners of the handle there have not answered"
                 probe, probed = None, data
                 probe = begin(core.Probe, _PROBE, (data,))
+        except UnsupportedTypeError:
+            raise
         except ValueError as error:
             data, found = b"", f"what is there is not a handle: {error}"
             probed = b""
@@ -93,6 +91,28 @@ def _check(name: object, store: Any) -> None:
         raise UnsupportedTypeError(f"a name is a string, or with no store a path, not {type(name).__name__}")
     if name == "":
         raise ValueError("the name is empty")
+    if store is None and "\0" in os.fsdecode(name):
+        raise ValueError("the path has a null byte")
+
+
+def _at_once(result: Any) -> Any:
+    """Refuses the result of an asyncio client's call, which has done nothing yet."""
+    if hasattr(result, "__await__"):
+        getattr(result, "close", int)()  # or Python would warn of it too
+        raise UnsupportedTypeError("this store's methods have to be awaited: use a client that blocks")
+    return result
+
+
+def _write_file(path: str, data: bytes) -> None:
+    descriptor, scratch = _native.import_late("tempfile").mkstemp(".tmp", ".handle", os.path.dirname(path) or ".")
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(data)
+        os.replace(scratch, path)
+    except BaseException:
+        with suppress(FileNotFoundError):
+            os.unlink(scratch)
+        raise
 
 
 def _read_file(path: str | os.PathLike[str]) -> bytes:
@@ -102,7 +122,9 @@ def _read_file(path: str | os.PathLike[str]) -> bytes:
                 raise OSError(f"{os.fspath(path)!r} is not a regular file")
             start = file.read(len(_MAGIC))
             return start + file.read() if start == _MAGIC else start  # another file could be of any size
-    except FileNotFoundError:
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ESTALE):  # as NFS says of a file that has just been replaced
+            raise
         return b""
 
 
@@ -110,6 +132,7 @@ def _read_store(store: Any, name: Any) -> bytes:
     if hasattr(store, "check") and not store.check([name]):  # torch's `get` would wait, for as long as it likes
         return b""
     try:
-        return from_base64(store.get(name) or "")
+        text = _at_once(store.get(name))
     except KeyError:
         return b""
+    return bytes(_native.import_late("base64").b64decode(text or "", validate=True))
