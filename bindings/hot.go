@@ -8,20 +8,22 @@ import (
 	"monarch_rdma/pkg/rdma"
 )
 
-// TryRead returns 1 if it has done a small read at once. After 0, [Read] says what is wrong.
-func TryRead(handle, handleSize, address, size int64) int64 {
+// Try returns 1 if it has done a small read, or else write, at once. After 0, [Transfer] says
+// what is wrong. For onHeap, see [rdma.Manager.TryOnHeap].
+func Try(read, onHeap bool, handle, handleSize, address, size int64) int64 {
 	var metAgain error
 	defer panics.Catch(&metAgain)
-	b, _ := rdma.ParseBuffer(memory(handle, handleSize))
-	return flag(manager.TryRead(memory(address, size), b))
-}
-
-// TryWrite is TryRead's twin.
-func TryWrite(handle, handleSize, address, size int64) int64 {
-	var metAgain error
-	defer panics.Catch(&metAgain)
-	b, _ := rdma.ParseBuffer(memory(handle, handleSize))
-	return flag(manager.TryWrite(b, memory(address, size)))
+	var b rdma.Buffer
+	switch local := memory(address, size); {
+	case b.UnmarshalBinary(memory(handle, handleSize)) != nil:
+		return 0
+	case onHeap:
+		return flag(manager.TryOnHeap(read, local, &b))
+	case read:
+		return flag(manager.TryRead(local, b))
+	default:
+		return flag(manager.TryWrite(b, local))
+	}
 }
 
 // NewAction returns an empty action.

@@ -13,7 +13,7 @@
 // ---- The table of Go's functions
 
 #define GO_FUNCTIONS(X) \
-  X(TryRead) X(TryWrite) X(NewAction) X(Free) X(AddRead) X(AddWrite) X(Wait) X(Glance) X(WaitForEvents) X(NextReleased)
+  X(Try) X(NewAction) X(Free) X(AddRead) X(AddWrite) X(Wait) X(Glance) X(WaitForEvents) X(NextReleased)
 
 static struct {
 #define DECLARE(name) __typeof__(bindings_##name) *name;
@@ -28,8 +28,7 @@ static void unlink_in_child(void) { go.linked = false, go.forks++; }
 static PyObject *not_linked(void) { return PyErr_Format(PyExc_RuntimeError, "monarch_rdma's core is not loaded in this process"); }
 
 #define NAMES(X) \
-  X(_get) X(_read_into) X(_write_from) X(_read_remote) X(_write_remote) X(encode) X(decode) X(explain) X(timeout) \
-  X(data_ptr) X(is_conj) X(is_neg) X(nbytes) X(untyped_storage)
+  X(_get) X(_read_into) X(_write_from) X(_read_remote) X(_write_remote) X(encode) X(decode) X(explain) X(timeout)
 
 #define DECLARE_NAME(name) PyObject *name;
 static struct { NAMES(DECLARE_NAME) PyObject *telemetry; } names;
@@ -138,90 +137,12 @@ static PyObject *forget_released(PyObject *module, PyObject *exposed) {
   Py_RETURN_NONE;
 }
 
-// ---- Describing a torch tensor
-
-// From DLPack's dlpack.h, as DLTensor is.
-typedef struct {
-  uint32_t major, minor;
-  void *older, *unused[3];
-  int (*describe)(void *tensor, DLTensor *out);
-} DLPackExchange;
-
-enum { DL_CPU = 1, DL_CUDA = 2, DL_COMPLEX = 5 };
-
-static struct {
-  PyObject *tensor, *parameter, *increment_version;
-  int (*describe)(void *tensor, DLTensor *out);
-} torch;
-
-static PyObject *use_torch(PyObject *module, PyObject *args) {
-  PyObject *tensor, *parameter, *capsule, *increment_version;
-  if (!PyArg_ParseTuple(args, "OOOO", &tensor, &parameter, &capsule, &increment_version)) return NULL;
-  DLPackExchange *exchange = PyCapsule_IsValid(capsule, "dlpack_exchange_api") ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
-  if (exchange && exchange->major == 1 && (torch.describe = exchange->describe)) {
-    torch.tensor = Py_NewRef(tensor), torch.parameter = Py_NewRef(parameter), torch.increment_version = Py_NewRef(increment_version);
-  }
-  Py_RETURN_NONE;
-}
-
-bool is_tensor(PyObject *object) {
-  return (PyObject *)Py_TYPE(object) == torch.tensor || (PyObject *)Py_TYPE(object) == torch.parameter;
-}
-
-static bool says_no(PyObject *object, PyObject *method) {
-  PyObject *answer = PyObject_CallMethodObjArgs(object, method, NULL);
-  Py_XDECREF(answer);
-  return answer == Py_False;
-}
-
-static int64_t number_of(PyObject *object, PyObject *method) {
-  PyObject *answer = PyObject_CallMethodObjArgs(object, method, NULL);
-  int64_t number = answer ? PyLong_AsLongLong(answer) : -1;
-  Py_XDECREF(answer);
-  return number;
-}
-
-// declined clears an error that Python's own checks will meet again. Ctrl-C is not one.
-bool declined(void) {
-  if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear();
-  return false;
-}
-
-// describe reports whether a tensor's bytes are its values. DLPack refuses sparse, nested,
-// quantized and meta tensors, but not those that are lazily negated or conjugated.
-bool describe(PyObject *tensor, DLTensor *t) {
-  bool plain = says_no(tensor, names.is_neg) && !torch.describe(tensor, t) && t->lanes == 1 && t->bits % 8 == 0 &&
-               (t->device_type == DL_CPU || t->device_type == DL_CUDA) && (t->strides || !t->dims);
-  if (plain && t->code == DL_COMPLEX) plain = says_no(tensor, names.is_conj) && !torch.describe(tensor, t);
-  return plain || declined();
-}
-
-// within_storage reports whether all of a described tensor lies in its storage, which may have shrunk.
-bool within_storage(PyObject *tensor, DLTensor *t, Location *at) {
-  int64_t last = 0;
-  bool empty = false;
-  for (int d = 0; d < t->dims; d++) empty |= !t->shape[d], last += (t->shape[d] - 1) * t->strides[d];
-  at->address = (int64_t)(t->data + t->byte_offset), at->size = empty ? 0 : (last + 1) * (t->bits / 8);
-  if (!(at->keeper = PyObject_CallMethodObjArgs(tensor, names.untyped_storage, NULL))) return declined();
-  at->base = number_of(at->keeper, names.data_ptr);
-  if (at->base >= 0 && !at->size) return true;
-  if (at->base > 0 && at->base <= at->address && at->address + at->size <= at->base + number_of(at->keeper, names.nbytes)) return true;
-  Py_CLEAR(at->keeper);
-  return declined();
-}
-
-// locate reports whether an object is a 1-D contiguous tensor on the CPU that passes every check.
-static bool locate(PyObject *object, Location *at) {
-  DLTensor t;
-  return is_tensor(object) && describe(object, &t) && t.device_type == DL_CPU && t.dims == 1 &&
-         (t.strides[0] == 1 || t.shape[0] == 1) && within_storage(object, &t, at);
-}
-
-static PyObject *as_tuple(Location *at) { return Py_BuildValue("LLNL", at->address, at->size, at->keeper, at->base); }
+// ---- Locations
 
 static PyObject *locate_tensor(PyObject *module, PyObject *object) {
-  Location at;
-  return locate(object, &at) ? as_tuple(&at) : PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+  Tensor t;
+  if (!describe_flat(object, &t) || !keep_storage(object, &t.at)) return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+  return Py_BuildValue("LLNL", t.at.address, t.at.size, t.at.keeper, t.at.base);
 }
 
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
@@ -344,23 +265,20 @@ static bool has_usual_arguments(PyObject *const *args, Py_ssize_t count, PyObjec
 static bool try_now(PyObject *buffer, bool read, PyObject *const *args, Py_ssize_t count, PyObject *keys) {
   char *handle;
   Py_ssize_t size;
-  Location at;
-  if (!go.linked || !has_usual_arguments(args, count, keys) || PyDict_GetItem(known.modules, names.telemetry) || !locate(args[0], &at)) {
-    return false;
-  }
-  bool done = handle_of(buffer, &handle, &size) && (read ? go.TryRead : go.TryWrite)((int64_t)handle, size, at.address, at.size);
-  Py_DECREF(at.keeper);
+  Tensor t;
+  if (!go.linked || !has_usual_arguments(args, count, keys) || PyDict_GetItem(known.modules, names.telemetry)) return false;
+  if (!describe_flat(args[0], &t)) return false;
+  bool on_heap = is_on_heap(args[0], &t);
+  if ((!on_heap && PyErr_Occurred()) || !handle_of(buffer, &handle, &size)) return false;
+  bool done = go.Try(read, on_heap, (int64_t)handle, size, t.at.address, t.at.size);
+  if (done && read) mark_written(&t);
   return done;
 }
 
 static PyObject *ended_future(void) { return PyType_GenericAlloc((PyTypeObject *)known.future, 0); }
 
 static PyObject *buffer_read_into(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keys) {
-  if (!try_now(self, true, args, count, keys)) return in_python(self, names._read_into, args, count, keys);
-  PyObject *written = PyTuple_Pack(1, args[0]);
-  PyObject *told = written ? PyObject_CallFunctionObjArgs(torch.increment_version, written, NULL) : NULL;
-  Py_XDECREF(written), Py_XDECREF(told);
-  return told ? ended_future() : NULL;
+  return try_now(self, true, args, count, keys) ? ended_future() : in_python(self, names._read_into, args, count, keys);
 }
 
 static PyObject *buffer_write_from(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keys) {
@@ -431,10 +349,14 @@ static PyObject *record(Action *self, PyObject *how, PyObject *handle, PyObject 
 static PyObject *add_flat(Action *self, bool read, PyObject *const *args, Py_ssize_t count, PyObject *keys) {
   char *handle;
   Py_ssize_t size;
-  Location at;
+  Tensor t;
   if (count != 2 || keys || known.naming_allocations) goto slowly;
   PyObject *local = args[!read], *remote = args[read];
-  if (!PyType_IsSubtype(Py_TYPE(remote), (PyTypeObject *)known.buffer) || !locate(local, &at)) goto slowly;
+  if (!PyType_IsSubtype(Py_TYPE(remote), (PyTypeObject *)known.buffer)) goto slowly;
+  // Among thousands of operations, most of the time goes in cache misses. These overlap those of the tensor.
+  for (int line = 0; line < 3; line++) __builtin_prefetch((char *)((Buffer *)remote)->handle + 64 * line);
+  if (!describe_flat(local, &t) || !keep_storage(local, &t.at)) goto slowly;
+  Location at = t.at;
   if (handle_of(remote, &handle, &size) && make_room(&self->all)) {
     (read ? go.AddRead : go.AddWrite)(self->all.id, (int64_t)handle, size, at.address, at.size, 0);
     if (!PyErr_Occurred()) return record(self, read ? Py_True : Py_False, ((Buffer *)remote)->handle, read ? local : Py_None, at);

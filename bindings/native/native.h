@@ -22,11 +22,24 @@ typedef struct {
   PyObject *keeper; // a reference of its own
 } Location;
 
-// hot.c
+// Tensor is a torch tensor whose bytes are its values, and all lie within its storage.
+typedef struct {
+  DLTensor layout;
+  Location at; // with no keeper
+  void *impl;  // its c10::TensorImpl, so that a pointer to this field is one to an at::Tensor
+} Tensor;
+
+// torch.c
+PyObject *use_torch(PyObject *module, PyObject *args);
 bool is_tensor(PyObject *object);
-bool describe(PyObject *tensor, DLTensor *t);
-bool within_storage(PyObject *tensor, DLTensor *t, Location *at);
+bool describe(PyObject *tensor, Tensor *t);
+bool describe_flat(PyObject *object, Tensor *t);
+bool keep_storage(PyObject *tensor, Location *at);
+bool is_on_heap(PyObject *tensor, Tensor *t);
+void mark_written(Tensor *t);
 bool declined(void);
+
+// hot.c
 void free_object(PyObject *self);
 
 // survey.c

@@ -25,13 +25,14 @@ static bool note(Survey *s, char tag, const void *bytes, size_t size) {
 }
 
 static bool survey_tensor(Survey *s, PyObject *tensor) {
-  DLTensor t;
-  if (!describe(tensor, &t)) return false;
-  int64_t head[] = {(int64_t)(t.data + t.byte_offset), t.device_type, t.device_id, t.code, t.bits};
+  Tensor described;
+  if (!describe(tensor, &described)) return false;
+  DLTensor t = described.layout;
+  Location at = described.at;
+  int64_t head[] = {at.address, t.device_type, t.device_id, t.code, t.bits};
   if (!note(s, 'T', head, sizeof head) || !note(s, 'T', t.shape, t.dims * 8) || !note(s, 'T', t.strides, t.dims * 8)) return false;
-  Location at;
   if (!s->tensors) return true;
-  if (!within_storage(tensor, &t, &at)) return false;
+  if (!keep_storage(tensor, &at)) return false;
   bool kept = !PyList_Append(s->tensors, tensor) && !PyList_Append(s->keepers, at.keeper);
   Py_DECREF(at.keeper);
   return kept;

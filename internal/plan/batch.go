@@ -111,5 +111,5 @@ func (b *Batch) Try() bool {
 	if len(g.ops) != 1 || len(b.others) > 0 || len(b.staged) > 0 {
 		return false
 	}
-	return g.try(&g.ops[0])
+	return g.try(&g.ops[0], false)
 }

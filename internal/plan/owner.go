@@ -40,16 +40,17 @@ func (o *Owner) keyOf(block *Bound) groupKey {
 
 // Try moves a small block of plain bytes within the call, if its route is connected and needs
 // nothing of the owner. It reports whether it has. If not, a [Run] finds out why.
-func (o *Owner) Try(block *Bound) bool {
-	return block.strides == nil && o.keyOf(block).try(&block.op)
+// onHeap is as in [transport.Immediate].
+func (o *Owner) Try(block *Bound, onHeap bool) bool {
+	return block.strides == nil && o.keyOf(block).try(&block.op, onHeap)
 }
 
-func (k groupKey) try(op *transport.Op) bool {
+func (k groupKey) try(op *transport.Op, onHeap bool) bool {
 	if op.Remote.Size > transport.InlineSize || k.owner.transfers.Closed() {
 		return false
 	}
 	_, conn := k.routes.Best(route.Choice{Offers: k.offers, Allowed: k.routes.Router.Allowed()})
-	if c, ok := conn.(transport.Immediate); !ok || !c.Try(k.kind, *op) {
+	if c, ok := conn.(transport.Immediate); !ok || !c.Try(k.kind, *op, onHeap) {
 		return false
 	}
 	k.owner.transfers.Stats.Add(wire.Memory, 1, op.Remote.Size)

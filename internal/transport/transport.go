@@ -41,8 +41,8 @@ type GPUs struct{ Local, Remote wire.GPU }
 // Immediate is a Conn that needs nobody's help for a small operation.
 type Immediate interface {
 	// Try does an operation of up to InlineSize, and reports whether it succeeded.
-	// If not, a job will find out why.
-	Try(kind wire.Kind, op Op) bool
+	// If not, a job will find out why. onHeap promises that touching its local memory cannot fault.
+	Try(kind wire.Kind, op Op, onHeap bool) bool
 }
 
 // InlineSize is the most that is copied at the call, which takes about as long

@@ -22,7 +22,9 @@ func ParseBuffer(data []byte) (b Buffer, err error) {
 
 // UnmarshalBinary is [ParseBuffer].
 func (b *Buffer) UnmarshalBinary(data []byte) (err error) {
-	*b, err = ParseBuffer(data)
+	if err = b.handle.Parse(data); err != nil {
+		*b = Buffer{}
+	}
 	return err
 }
 

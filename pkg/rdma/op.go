@@ -32,15 +32,24 @@ func (m *Manager) StartWrite(dst Buffer, src []byte, timeout time.Duration, opti
 // TryRead does a small read from an owner on this host, if that needs no waiting,
 // and reports whether it has. It saves the cost of a [Transfer]. After false, use
 // [Manager.StartRead], which also says what is wrong.
-func (m *Manager) TryRead(dst []byte, src Buffer) bool { return m.try(wire.Read, &src.handle, dst) }
+func (m *Manager) TryRead(dst []byte, src Buffer) bool { return m.try(wire.Read, &src.handle, dst, false) }
 
 // TryWrite is [Manager.TryRead] for a write.
-func (m *Manager) TryWrite(dst Buffer, src []byte) bool { return m.try(wire.Write, &dst.handle, src) }
+func (m *Manager) TryWrite(dst Buffer, src []byte) bool { return m.try(wire.Write, &dst.handle, src, false) }
 
-func (m *Manager) try(kind wire.Kind, h *wire.Handle, local []byte) bool {
+// TryOnHeap is [Manager.TryRead], or else [Manager.TryWrite], for local memory from an allocator, such
+// as Go's or malloc. It saves the system call that finds a read-only mapping or a truncated file.
+func (m *Manager) TryOnHeap(read bool, local []byte, remote *Buffer) bool {
+	if read {
+		return m.try(wire.Read, &remote.handle, local, true)
+	}
+	return m.try(wire.Write, &remote.handle, local, true)
+}
+
+func (m *Manager) try(kind wire.Kind, h *wire.Handle, local []byte, onHeap bool) bool {
 	var bound plan.Bound
 	return h.GPU == 0 && m.bind(&bound, &plan.Block{Kind: kind, Memory: local}, plan.Source{Buffer: h}) == nil &&
-		m.link(h.Owner).blocks.Try(&bound)
+		m.link(h.Owner).blocks.Try(&bound, onHeap)
 }
 
 // start starts a batch of one block.

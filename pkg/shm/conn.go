@@ -21,7 +21,31 @@ type conn struct {
 
 func (c *conn) Start(job *transport.Job) { c.start(job, c) }
 
-func (c *conn) Try(kind wire.Kind, op transport.Op) bool { return try(c, kind, op) }
+func (c *conn) Try(kind wire.Kind, op transport.Op, _ bool) bool {
+	if op.Remote.Size <= maxFileCopy && c.tryFile(kind, &op) {
+		return true
+	}
+	call := calls.Get().(*call)
+	defer call.recycle()
+	call.lone = op
+	call.pieces = append(call.pieces[:0], transport.Piece{Op: &call.lone, Size: op.Remote.Size})
+	return c.copy(kind, call) == nil && call.pieces[0].Err == nil
+}
+
+// tryFile is the shortest way for a small copy.
+func (c *conn) tryFile(kind wire.Kind, op *transport.Op) bool {
+	c.inUse.RLock()
+	defer c.inUse.RUnlock()
+	if c.Broken() || c.file == nil {
+		return false
+	}
+	e, err := c.check(&op.Remote, kind)
+	if err != nil {
+		return false
+	}
+	address := uintptr(e.address + op.Remote.Offset)
+	return c.underLeaseOf(op.Remote.ID, e, func() bool { return c.file.move(kind, op.Local, op.Remote.ID, address) })
+}
 
 func (c *conn) Help(job *transport.Job, limit time.Duration) { c.copiers.help(job, limit) }
 
@@ -47,12 +71,12 @@ func (c *conn) move(kind wire.Kind, call *call, todo []leased) error {
 	if c.file == nil || len(todo) != 1 || todo[0].Size > maxFileCopy {
 		return c.moveByPid(kind, call, todo)
 	}
-	if c.file.move(kind, &todo[0]) {
+	if c.file.move(kind, todo[0].Local(), todo[0].Op.Remote.ID, todo[0].address) {
 		return nil
 	}
 	err := c.moveByPid(kind, call, todo)
 	if kind == wire.Write && err == nil && todo[0].Err == nil && todo[0].Size > 0 {
-		c.file.wrote(&todo[0])
+		c.file.wrote(todo[0].Op.Remote.ID, todo[0].address, len(todo[0].Local()))
 	}
 	return err
 }

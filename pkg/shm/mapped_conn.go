@@ -224,7 +224,19 @@ func (c *mappedConn) Start(job *transport.Job) {
 }
 
 // Try implements [transport.Immediate].
-func (c *mappedConn) Try(kind wire.Kind, op transport.Op) bool { return try(c, kind, op) }
+func (c *mappedConn) Try(kind wire.Kind, op transport.Op, onHeap bool) bool {
+	return c.withMemory(&op.Remote, kind, func(from []byte) bool {
+		to := op.Local
+		if kind == wire.Write {
+			to, from = from, to
+		}
+		if onHeap {
+			copy(to, from)
+			return true
+		}
+		return usermem.Touch(op.Local, kind == wire.Read, func() { copy(to, from) }) == nil
+	})
+}
 
 // Cancel implements [transport.Conn].
 func (c *mappedConn) Cancel(job *transport.Job) {
@@ -307,15 +319,5 @@ func (c *mappedConn) withMemory(want *wire.Range, kind wire.Kind, f func([]byte)
 		return false
 	}
 	e, remote, err := c.check(want, kind)
-	if err != nil {
-		return false
-	}
-	index := c.board.take()
-	defer c.board.give(index)
-	l := &c.board.leases[index]
-	l.slots[0] = want.ID.Slot()
-	if l.count.Store(1); e.id.Load() != uint64(want.ID) {
-		return false
-	}
-	return f(remote)
+	return err == nil && c.underLeaseOf(want.ID, e, func() bool { return f(remote) })
 }

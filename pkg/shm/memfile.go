@@ -17,7 +17,7 @@ const maxFileCopy = 8 << 10
 
 // A memFile is an owner's /proc/PID/mem. The descriptor is tied to the address space
 // that it was opened on, and reads as empty after an exit or an exec. So a copy
-// through it needs no canary, and a small one takes half as long.
+// through it needs no canary, and a small one is half a microsecond quicker.
 type memFile struct {
 	fd int
 	// The file ignores a private mapping's protection, as a debugger has to. So it
@@ -43,25 +43,26 @@ func openMemFile(pid int, canaryAt uintptr, secret [len(canary{}.secret)]byte) *
 
 var placeSeed = maphash.MakeSeed()
 
-// place hashes a piece's buffer and pages.
-func place(piece *leased) uint64 {
-	start := uint64(piece.address)
-	return maphash.Comparable(placeSeed, [3]uint64{uint64(piece.Op.Remote.ID), start >> 12, (start + piece.Size - 1) >> 12})
+// place hashes a buffer and the pages of some of its bytes.
+func place(id wire.BufferID, address uintptr, size int) uint64 {
+	start := uint64(address)
+	return maphash.Comparable(placeSeed, [3]uint64{uint64(id), start >> 12, (start + uint64(size) - 1) >> 12})
 }
 
-// move reports whether it has moved the whole piece. If not, the usual call finds out why.
-func (f *memFile) move(kind wire.Kind, piece *leased) bool {
+// move reports whether it has moved all of local, from or to an address in that buffer. If not,
+// the usual call finds out why.
+func (f *memFile) move(kind wire.Kind, local []byte, id wire.BufferID, address uintptr) bool {
 	var n int
 	if kind == wire.Read {
-		n, _ = unix.Pread(f.fd, piece.Local(), int64(piece.address))
-	} else if hash := place(piece); f.writable[hash%uint64(len(f.writable))].Load() == hash {
-		n, _ = unix.Pwrite(f.fd, piece.Local(), int64(piece.address))
+		n, _ = unix.Pread(f.fd, local, int64(address))
+	} else if hash := place(id, address, len(local)); f.writable[hash%uint64(len(f.writable))].Load() == hash {
+		n, _ = unix.Pwrite(f.fd, local, int64(address))
 	}
-	return n > 0 && uint64(n) == piece.Size
+	return n > 0 && n == len(local)
 }
 
-// wrote notes that process_vm_writev has written a piece.
-func (f *memFile) wrote(piece *leased) {
-	hash := place(piece)
+// wrote notes that process_vm_writev has written there.
+func (f *memFile) wrote(id wire.BufferID, address uintptr, size int) {
+	hash := place(id, address, size)
 	f.writable[hash%uint64(len(f.writable))].Store(hash)
 }

@@ -48,14 +48,6 @@ func (s *session) receiveLeases() error {
 	return err
 }
 
-func try(by copier, kind wire.Kind, op transport.Op) bool {
-	call := calls.Get().(*call)
-	defer call.recycle()
-	call.lone = op
-	call.pieces = append(call.pieces[:0], transport.Piece{Op: &call.lone, Size: op.Remote.Size})
-	return by.copy(kind, call) == nil && call.pieces[0].Err == nil
-}
-
 func (s *session) start(job *transport.Job, by copier) {
 	job.Carrier = by
 	if job.Size > transport.InlineSize || len(job.Ops) > 32 {
@@ -160,4 +152,15 @@ func (s *session) underLease(call *call, check func(*wire.Range) (*entry, []byte
 		}
 	}
 	return move(todo)
+}
+
+// underLeaseOf is underLease for one buffer, whose entry has been checked. It returns the result
+// of move, or false if the buffer has been dropped since. The caller holds inUse.
+func (s *session) underLeaseOf(id wire.BufferID, e *entry, move func() bool) bool {
+	index := s.board.take()
+	defer s.board.give(index)
+	l := &s.board.leases[index]
+	l.slots[0] = id.Slot()
+	l.count.Store(1)
+	return e.id.Load() == uint64(id) && move()
 }

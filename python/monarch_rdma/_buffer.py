@@ -68,8 +68,7 @@ class RDMABuffer(hot.Buffer, Handle):
         address, size, keeper, _ = locate(local, read)
         gpu, stream = HOST, 0
         if type(keeper) is memoryview:
-            try_now = core.TryRead if read else core.TryWrite
-            if may_skip_ticket(timeout) and try_now(self._handle, address, size):
+            if may_skip_ticket(timeout) and core.Try(read, False, self._handle, address, size):
                 return Future()
         elif _runtime.gpus and (gpu := ordinal_of(keeper)) != HOST:
             stream = current_stream(gpu).cuda_stream

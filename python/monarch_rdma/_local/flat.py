@@ -62,9 +62,18 @@ def _meet_torch() -> Any:
     torch = sys.modules["torch"]
     start_watching(torch)
     exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-    hot.use_torch(torch.Tensor, torch.nn.Parameter, exchange, getattr(torch._C, "_increment_version", None))
+    hot.use_torch(torch.Tensor, torch.nn.Parameter, torch.UntypedStorage, exchange, _heap_start())
     _torch = torch
     return torch
+
+
+def _heap_start() -> int:
+    """`start_brk` in proc_pid_stat(5), or zero."""
+    try:
+        with open("/proc/self/stat", "rb") as status:
+            return int(status.read().rpartition(b")")[2].split()[44])
+    except (OSError, IndexError):
+        return 0
 
 
 def mark_written(tensors: Sequence[torch.Tensor]) -> None:
