@@ -224,10 +224,18 @@ static int future_clear(Future *self) {
   return 0;
 }
 
+static void future_free(Future *self) {
+  PyTypeObject *type = Py_TYPE((PyObject *)self);
+  PyObject_GC_UnTrack(self);
+  future_clear(self);
+  PyObject_GC_Del(self);
+  Py_DECREF(type);
+}
+
 static PyType_Spec future_spec = {
     "monarch_rdma._hot.Future", sizeof(Future), 0, Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
     (PyType_Slot[]){
-        {Py_tp_dealloc, free_object}, {Py_tp_traverse, future_traverse}, {Py_tp_clear, future_clear},
+        {Py_tp_dealloc, future_free}, {Py_tp_traverse, future_traverse}, {Py_tp_clear, future_clear},
         {Py_tp_members, (PyMemberDef[]){
             {"_ticket", T_LONGLONG, offsetof(Future, ticket)},
             {"_value", T_OBJECT, offsetof(Future, value), READONLY},
@@ -266,7 +274,7 @@ static bool try_now(PyObject *buffer, bool read, PyObject *const *args, Py_ssize
   char *handle;
   Py_ssize_t size;
   Tensor t;
-  if (!go.linked || !has_usual_arguments(args, count, keys) || PyDict_GetItem(known.modules, names.telemetry)) return false;
+  if (!go.linked || !has_usual_arguments(args, count, keys) || PyDict_Contains(known.modules, names.telemetry)) return false;
   if (!describe_flat(args[0], &t)) return false;
   bool on_heap = is_on_heap(args[0], &t);
   if ((!on_heap && PyErr_Occurred()) || !handle_of(buffer, &handle, &size)) return false;

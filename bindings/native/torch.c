@@ -18,6 +18,7 @@ enum { DL_CPU = 1, DL_CUDA = 2 };
 
 static struct {
   PyObject *tensor, *parameter, *cdata, *untyped_storage, *resizable;
+  descrgetfunc get; // of cdata
   int (*describe)(void *tensor, DLTensor *out);
   // These take an at::Tensor. None throws for one that DLPack has described.
   bool (*is_neg)(void *), (*is_conj)(void *), (*is_inference)(void *);
@@ -40,7 +41,8 @@ PyObject *use_torch(PyObject *module, PyObject *args) {
       (torch.bump_version = dlsym(library, "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE")) &&
       (torch.storage_size = dlsym(library, "aoti_torch_get_storage_size")) &&
       (torch.storage_offset = dlsym(library, "aoti_torch_get_storage_offset")) &&
-      (torch.cdata = PyUnicode_InternFromString("_cdata")) &&
+      (torch.cdata = PyObject_GetAttrString(tensor, "_cdata")) &&
+      (torch.get = PyType_GetSlot(Py_TYPE(torch.cdata), Py_tp_descr_get)) &&
       (torch.untyped_storage = PyObject_GetAttrString(tensor, "untyped_storage")) &&
       (torch.resizable = PyObject_GetAttrString(storage, "resizable"))) {
     torch.tensor = Py_NewRef(tensor), torch.parameter = Py_NewRef(parameter);
@@ -62,8 +64,9 @@ bool declined(void) {
 // describe reports whether a tensor passes every check. DLPack itself refuses sparse, nested,
 // quantized and meta tensors, but not those that are lazily negated or conjugated.
 bool describe(PyObject *tensor, Tensor *t) {
-  PyObject *cdata = PyObject_GetAttr(tensor, torch.cdata);
+  PyObject *cdata = torch.get(torch.cdata, tensor, NULL);
   t->impl = cdata ? PyLong_AsVoidPtr(cdata) : NULL;
+  for (int line = 0; line < 3; line++) __builtin_prefetch((char *)t->impl + 64 * line);
   Py_XDECREF(cdata);
   DLTensor *l = &t->layout;
   if (!t->impl || torch.describe(tensor, l)) return declined();

@@ -4,6 +4,8 @@ import (
 	"hash/maphash"
 	"strconv"
 	"sync/atomic"
+	"syscall"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -52,13 +54,16 @@ func place(id wire.BufferID, address uintptr, size int) uint64 {
 // move reports whether it has moved all of local, from or to an address in that buffer. If not,
 // the usual call finds out why.
 func (f *memFile) move(kind wire.Kind, local []byte, id wire.BufferID, address uintptr) bool {
-	var n int
-	if kind == wire.Read {
-		n, _ = unix.Pread(f.fd, local, int64(address))
-	} else if hash := place(id, address, len(local)); f.writable[hash%uint64(len(f.writable))].Load() == hash {
-		n, _ = unix.Pwrite(f.fd, local, int64(address))
+	trap := uintptr(unix.SYS_PREAD64)
+	if kind == wire.Write {
+		trap = unix.SYS_PWRITE64
+		if hash := place(id, address, len(local)); f.writable[hash%uint64(len(f.writable))].Load() != hash {
+			return false
+		}
 	}
-	return n > 0 && n == len(local)
+	// Raw, since it is over sooner than Go's scheduler could use the time.
+	n, _, errno := syscall.RawSyscall6(trap, uintptr(f.fd), uintptr(unsafe.Pointer(unsafe.SliceData(local))), uintptr(len(local)), address, 0, 0)
+	return errno == 0 && n > 0 && int(n) == len(local)
 }
 
 // wrote notes that process_vm_writev has written there.

@@ -58,15 +58,16 @@ def submit(batch: Batch, timeout: float, then: Callable[[Any], T] | None = None)
     core, summary = _runtime.core or _runtime.start(), batch._summary
     if summary is None or summary.count != batch._count:
         summary = batch._summary = _Summary(batch)
-    if not batch._id or summary.has_moved():
+    if not (action := batch._id) or summary.has_moved():
         _rebuild(batch)
-        summary = batch._summary = _Summary(batch)
+        action, summary = batch._id, _Summary(batch)
+        batch._summary = summary
     for gpu in summary.gpus:
-        core.After(batch._id, gpu, current_stream(gpu).cuda_stream)
-    if summary.count == 1 and then is None and may_skip_ticket(timeout) and core.TrySubmit(batch._id):
+        core.After(action, gpu, current_stream(gpu).cuda_stream)
+    if summary.one_copy and then is None and may_skip_ticket(timeout) and core.TrySubmit(action):
         mark_written(summary.written)
         return Future()
-    future = begin(core.Submit, timeout, (batch._id,), batch, then, "submit")
+    future = begin(core.Submit, timeout, (action,), batch, then, "submit")
     mark_written(summary.written)
     keep(future, _guard_while_running, batch, summary, future)
     return future
@@ -108,6 +109,7 @@ class _Summary:
     def __init__(self, batch: Batch) -> None:
         operations = batch._operations()
         self.count = len(operations)
+        self.one_copy = self.count == 1 and (type(how := operations[0][0]) is bool or how[0] == "AddArray")
         self.written: list[Any] = []
         places: dict[tuple[int, int], list[Any]] = {}
         for _, _, written, address, size, keeper, base in operations:

@@ -219,7 +219,11 @@ def begin(
             end = _native.import_late("monarch_rdma._telemetry").watch(span)
             future._callbacks = [lambda ended: end(ended._error, ended._transports or [])]
             _native.load().Watch(ticket)
-        if (state := start(ticket, timeout, *arguments)) != _PENDING:
+        state = start(ticket, timeout, *arguments)
+        if state == _SUCCEEDED and then is None:  # as `_settle` would, but sooner
+            future._ticket, future._memory = 0, None
+            del pending[ticket]
+        elif state != _PENDING:
             future._settle(ticket, state)
     except BaseException:
         future._then = future._callbacks = None  # it may never have started
