@@ -59,7 +59,7 @@ func addArray(id int64, handle []byte, at array, read bool, layout string, index
 	if err != nil {
 		return err
 	}
-	local, err := parse[array](layout)
+	local, err := parseLayout(layout)
 	if err != nil {
 		return err
 	}

@@ -24,10 +24,30 @@ func (a *array) array() rdma.Array {
 	}
 }
 
+// layouts is those that have been parsed, since a program uses few and JSON is slow. The GIL guards it.
+var layouts = map[string]array{}
+
+const maxLayouts = 1024
+
+// parseLayout returns an array with no memory, whose slices are shared.
+func parseLayout(text string) (array, error) {
+	if a, ok := layouts[text]; ok {
+		return a, nil
+	}
+	a, err := parse[array](text)
+	if len(layouts) == maxLayouts {
+		clear(layouts)
+	}
+	if err == nil {
+		layouts[text] = a
+	}
+	return a, err
+}
+
 // ExposeTensor is [Expose] for an array, whose layout lies within that memory.
 func ExposeTensor(address, size, ordinal int64, readOnly, immutable bool, layout string) (string, error) {
 	return document(func() (any, error) {
-		local, err := parse[array](layout)
+		local, err := parseLayout(layout)
 		if err != nil {
 			return nil, err
 		}
@@ -59,17 +79,14 @@ func DescribeTensor(handle, handleSize int64) (string, error) {
 	})
 }
 
-// ViewTensor returns the handle of a view. Each pick is the fields of a [shard.Pick], in order.
-func ViewTensor(handle, handleSize int64, picks string) (string, error) {
+// ViewTensor returns the handle of a view. Each pick is the fields of a [shard.Pick], as four 64-bit numbers.
+func ViewTensor(handle, handleSize, picks, picksSize int64) (string, error) {
 	return document(func() (any, error) {
 		t, err := wire.ParseTensor(memory(handle, handleSize))
 		if err != nil {
 			return nil, err
 		}
-		rows, err := parse[[][4]int64](picks)
-		if err != nil {
-			return nil, err
-		}
+		rows := slice[[4]int64](picks, picksSize/32)
 		all := make([]shard.Pick, len(rows))
 		for i, row := range rows {
 			all[i] = shard.Pick{Start: row[0], Step: row[1], Count: row[2], Kind: shard.PickKind(row[3])}

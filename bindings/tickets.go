@@ -61,7 +61,11 @@ func (t *ticket) state() int64 {
 
 // issue files an operation that has just been started, and returns its state.
 func issue(id int64, o operation, value func() any) int64 {
-	t := &ticket{operation: o, value: value, watched: watched.take(id)}
+	isWatched := watched.take(id)
+	if value == nil && !isWatched && o.Ended() && o.Err() == nil {
+		return succeeded
+	}
+	t := &ticket{operation: o, value: value, watched: isWatched}
 	state := t.state()
 	if state != succeeded {
 		tickets.set(id, t)

@@ -8,21 +8,21 @@
 static PyObject *abandon_after(PyObject *self, PyObject *result) {
   PyObject *type, *error, *traceback;
   PyErr_Fetch(&type, &error, &traceback);
-  PyObject *done = PyObject_CallMethod(self, "_abandon", NULL);
+  PyObject *done = PyObject_CallMethodObjArgs(self, names._abandon, NULL);
   Py_XDECREF(done);
   PyErr_Restore(type, error, traceback); // its own failure, as in a forked child, leaves nothing to end
   return result;
 }
 
 static PyObject *block_enter(PyObject *self, PyObject *unused) {
-  PyObject *result = PyObject_CallMethod(self, "_enter", NULL);
+  PyObject *result = PyObject_CallMethodObjArgs(self, names._enter, NULL);
   return result ? result : abandon_after(self, NULL);
 }
 
 static PyObject *block_exit(PyObject *self, PyObject *args) {
   PyObject *type, *error, *traceback;
   if (!PyArg_ParseTuple(args, "OOO", &type, &error, &traceback)) return NULL;
-  return abandon_after(self, type == Py_None ? PyObject_CallMethod(self, "_exit", NULL) : Py_NewRef(Py_None));
+  return abandon_after(self, type == Py_None ? PyObject_CallMethodObjArgs(self, names._exit, NULL) : Py_NewRef(Py_None));
 }
 
 PyType_Spec block_spec = {

@@ -49,7 +49,7 @@ struct Watcher {
 static bool may_move(Allocator *self) {
   PyGILState_STATE gil = PyGILState_Ensure();
   PyObject *watcher = Py_XNewRef((PyObject *)self->watcher);
-  PyObject *answer = watcher ? PyObject_CallMethod(watcher, "make_way", NULL) : Py_NewRef(Py_True);
+  PyObject *answer = watcher ? PyObject_CallMethodObjArgs(watcher, names.make_way, NULL) : Py_NewRef(Py_True);
   if (!answer) PyErr_WriteUnraisable(watcher);
   Py_XDECREF(watcher), Py_XDECREF(answer);
   PyGILState_Release(gil);
@@ -69,8 +69,8 @@ static void give_back(Allocator *allocator) {
   allocator->watcher = NULL, allocator->next_spare = c10.spare, c10.spare = allocator;
 }
 
-static int64_t number_of(PyObject *object, const char *method) {
-  PyObject *answer = PyObject_CallMethod(object, method, NULL);
+static int64_t number_of(PyObject *object, PyObject *method) {
+  PyObject *answer = PyObject_CallMethodObjArgs(object, method, NULL);
   int64_t number = answer ? PyLong_AsLongLong(answer) : -1;
   Py_XDECREF(answer);
   return number;
@@ -83,11 +83,11 @@ static PyObject *stand_in(void *data, int64_t size, Allocator **made) {
   c10.spare = allocator->next_spare;
   *allocator = (Allocator){c10.methods + TYPE_INFO, .lent = data};
   PyTypeObject *type = (PyTypeObject *)python.storage_type;
-  PyObject *args = Py_BuildValue("(L)", size), *keywords = Py_BuildValue("{sn}", "allocator", allocator);
+  PyObject *args = Py_BuildValue("(L)", size), *keywords = Py_BuildValue("{On}", names.allocator, allocator);
   PyObject *storage = args && keywords ? ((newfunc)PyType_GetSlot(type, Py_tp_new))(type, args, keywords) : NULL;
   Py_XDECREF(args), Py_XDECREF(keywords);
   allocator->lent = NULL, *made = allocator;
-  if (storage && number_of(storage, "data_ptr") != (int64_t)data) Py_CLEAR(storage);
+  if (storage && number_of(storage, names.data_ptr) != (int64_t)data) Py_CLEAR(storage);
   if (!storage) give_back(allocator);
   return storage;
 }
@@ -119,30 +119,22 @@ PyObject *use_storages(PyObject *module, PyObject *args) {
 
 // ---- Watcher: one for each storage, which lives in its __dict__ as its resize_
 
-static const char *const sharing[] = {"_share_fd_cpu_", "_share_filename_cpu_"};
-
-static PyObject *key(const char *name) { return PyUnicode_InternFromString(name); }
-
-static int set_attribute(PyObject *attributes, const char *name, PyObject *value) {
-  PyObject *interned = key(name);
-  int failed = !interned || (value ? PyDict_SetItem(attributes, interned, value)
-                                   : PyDict_Contains(attributes, interned) && PyDict_DelItem(attributes, interned));
-  Py_XDECREF(interned);
-  return failed;
+static int set_attribute(PyObject *attributes, PyObject *name, PyObject *value) {
+  return value ? PyDict_SetItem(attributes, name, value) : PyDict_Contains(attributes, name) && PyDict_DelItem(attributes, name);
 }
 
 static bool swap(PyObject *storage, PyObject *other) {
-  PyObject *done = PyObject_CallMethod(storage, "_swap_data_ptr_", "(O)", other);
+  PyObject *done = PyObject_CallMethodObjArgs(storage, names._swap_data_ptr_, other, NULL);
   Py_XDECREF(done);
   return done;
 }
 
 static void start_watching(Watcher *self, PyObject *storage, PyObject *attributes, bool may_swap) {
   self->storage = Py_NewRef(storage);
-  if (number_of(storage, "is_shared")) return; // as one on a GPU says it is
-  if (set_attribute(attributes, sharing[0], python.refuse) || set_attribute(attributes, sharing[1], python.refuse)) return;
-  if (!may_swap || !python.storage_type || number_of(storage, "resizable") != 1) return;
-  int64_t data = number_of(storage, "data_ptr"), size = number_of(storage, "nbytes");
+  if (number_of(storage, names.is_shared)) return; // as one on a GPU says it is
+  if (set_attribute(attributes, names._share_fd_cpu_, python.refuse) || set_attribute(attributes, names._share_filename_cpu_, python.refuse)) return;
+  if (!may_swap || !python.storage_type || number_of(storage, names.resizable) != 1) return;
+  int64_t data = number_of(storage, names.data_ptr), size = number_of(storage, names.nbytes);
   if (data <= 0 || size <= 0 || !(self->real = stand_in((void *)data, size, &self->allocator))) return;
   self->allocator->watcher = self;
   if (!swap(storage, self->real)) {
@@ -155,12 +147,12 @@ static void stop_watching(Watcher *self) {
   PyObject *storage = self->storage, *real = self->real, *attributes = PyObject_GenericGetDict(storage, NULL);
   self->storage = self->real = NULL;
   if (real) {
-    if (number_of(real, "data_ptr") == number_of(storage, "data_ptr")) swap(storage, real);
+    if (number_of(real, names.data_ptr) == number_of(storage, names.data_ptr)) swap(storage, real);
     give_back(self->allocator);
   }
   if (attributes && !PyErr_Occurred()) {
-    set_attribute(attributes, sharing[0], NULL), set_attribute(attributes, sharing[1], NULL);
-    if (!self->backing || self->backing == Py_None) set_attribute(attributes, "resize_", NULL);
+    set_attribute(attributes, names._share_fd_cpu_, NULL), set_attribute(attributes, names._share_filename_cpu_, NULL);
+    if (!self->backing || self->backing == Py_None) set_attribute(attributes, names.resize_, NULL);
   }
   Py_XDECREF(attributes), Py_XDECREF(real), Py_DECREF(storage);
 }
@@ -188,8 +180,8 @@ static PyObject *guard_new(PyTypeObject *type, PyObject *args, PyObject *unused)
   Guard *self = attributes ? (Guard *)PyType_GenericAlloc(type, 0) : NULL;
   if (self) {
     self->address = address, self->size = size, self->layout = Py_XNewRef(layout);
-    PyObject *found = Py_XNewRef(PyDict_GetItemString(attributes, "resize_"));
-    if (!found && (found = PyType_GenericAlloc((PyTypeObject *)python.watcher_type, 0))) set_attribute(attributes, "resize_", found);
+    PyObject *found = Py_XNewRef(PyDict_GetItem(attributes, names.resize_));
+    if (!found && (found = PyType_GenericAlloc((PyTypeObject *)python.watcher_type, 0))) set_attribute(attributes, names.resize_, found);
     self->holding = Py_NewRef(found && is_watcher(found) ? found : storage);
     Py_XDECREF(found);
   }

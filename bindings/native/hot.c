@@ -20,18 +20,14 @@ static struct {
   GO_FUNCTIONS(DECLARE)
   bool linked;
   long forks;
-  PyObject *binding; // of the package that has linked, with its encode, decode and explain
+  PyObject *binding; // of the package that has linked, with its encode, scan and explain
 } go;
 
 static void unlink_in_child(void) { go.linked = false, go.forks++; }
 
 static PyObject *not_linked(void) { return PyErr_Format(PyExc_RuntimeError, "monarch_rdma's core is not loaded in this process"); }
 
-#define NAMES(X) \
-  X(_get) X(_read_into) X(_write_from) X(_read_remote) X(_write_remote) X(encode) X(decode) X(explain) X(timeout)
-
-#define DECLARE_NAME(name) PyObject *name;
-static struct { NAMES(DECLARE_NAME) PyObject *telemetry; } names;
+struct Names names;
 
 static PyObject *link_go(PyObject *module, PyObject *args) {
   const char *path;
@@ -83,9 +79,9 @@ static PyObject *call(PyObject *self, PyObject *const *args, Py_ssize_t count) {
   } else if (!(result = PyObject_Call(PyTuple_GetItem(self, 0), passed, NULL))) {
     explain();
   } else if (PyUnicode_Check(result)) {
-    PyObject *text = result;
-    result = PyObject_CallMethodObjArgs(go.binding, names.decode, text, NULL);
-    Py_DECREF(text);
+    PyObject *text = result, *decoded = PyObject_CallMethodObjArgs(go.binding, names.scan, text, Py_False, NULL);
+    result = decoded ? PySequence_GetItem(decoded, 0) : NULL;
+    Py_DECREF(text), Py_XDECREF(decoded);
   }
   Py_XDECREF(passed);
   return result;
@@ -139,11 +135,14 @@ static PyObject *forget_released(PyObject *module, PyObject *exposed) {
 
 // ---- Locations
 
-static PyObject *locate_tensor(PyObject *module, PyObject *object) {
+static PyObject *locate(PyObject *object, bool (*describes)(PyObject *, Tensor *)) {
   Tensor t;
-  if (!describe_flat(object, &t) || !keep_storage(object, &t.at)) return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+  if (!describes(object, &t) || !keep_storage(object, &t.at)) return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
   return Py_BuildValue("LLNL", t.at.address, t.at.size, t.at.keeper, t.at.base);
 }
+
+static PyObject *locate_flat(PyObject *module, PyObject *object) { return locate(object, describe_flat); }
+static PyObject *locate_strided(PyObject *module, PyObject *object) { return locate(object, describe_on_cpu); }
 
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
 static PyObject *address_of(PyObject *module, PyObject *view) {
@@ -195,7 +194,7 @@ static PyObject *in_python(void *self, PyObject *method, PyObject *const *args, 
 typedef struct {
   PyObject_HEAD
   long long ticket; // zero once it has ended
-  PyObject *value, *error;
+  PyObject *value, *error, *memory, *then;
 } Future;
 
 static PyObject *future_get(Future *self, PyObject *const *args, Py_ssize_t count, PyObject *keys) {
@@ -215,12 +214,16 @@ static int future_traverse(Future *self, visitproc visit, void *arg) {
   Py_VISIT(Py_TYPE((PyObject *)self));
   Py_VISIT(self->value);
   Py_VISIT(self->error);
+  Py_VISIT(self->memory);
+  Py_VISIT(self->then);
   return 0;
 }
 
 static int future_clear(Future *self) {
   Py_CLEAR(self->value);
   Py_CLEAR(self->error);
+  Py_CLEAR(self->memory);
+  Py_CLEAR(self->then);
   return 0;
 }
 
@@ -240,6 +243,8 @@ static PyType_Spec future_spec = {
             {"_ticket", T_LONGLONG, offsetof(Future, ticket)},
             {"_value", T_OBJECT, offsetof(Future, value), READONLY},
             {"_error", T_OBJECT, offsetof(Future, error), READONLY},
+            {"_memory", T_OBJECT, offsetof(Future, memory)},
+            {"_then", T_OBJECT, offsetof(Future, then)},
             {0}}},
         {Py_tp_methods, (PyMethodDef[]){
             FAST_METHOD("get", future_get,
@@ -502,7 +507,8 @@ PyMODINIT_FUNC PyInit__hot(void) {
       {"use_storages", use_storages, METH_VARARGS},
       {"use_future", use_future, METH_O},
       {"name_allocations", name_allocations, METH_O},
-      {"locate_tensor", locate_tensor, METH_O},
+      {"locate_flat", locate_flat, METH_O},
+      {"locate_strided", locate_strided, METH_O},
       {"address_of", address_of, METH_O},
       {"survey", survey, METH_VARARGS},
       {0}};

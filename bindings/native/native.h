@@ -6,6 +6,14 @@
 #include <string.h>
 #include <structmember.h>
 
+// The names of attributes, interned once.
+#define NAMES(X) \
+  X(_get) X(_read_into) X(_write_from) X(_read_remote) X(_write_remote) X(encode) X(scan) X(explain) X(timeout) \
+  X(_enter) X(_exit) X(_abandon) X(__array_struct__) X(make_way) X(allocator) X(data_ptr) X(nbytes) X(is_shared) \
+  X(resizable) X(resize_) X(_swap_data_ptr_) X(_share_fd_cpu_) X(_share_filename_cpu_)
+#define DECLARE_NAME(name) PyObject *name;
+extern struct Names { NAMES(DECLARE_NAME) PyObject *telemetry; } names;
+
 // From DLPack's dlpack.h, version 1.
 typedef struct {
   char *data;
@@ -33,6 +41,7 @@ typedef struct {
 PyObject *use_torch(PyObject *module, PyObject *args);
 bool is_tensor(PyObject *object);
 bool describe(PyObject *tensor, Tensor *t);
+bool describe_on_cpu(PyObject *object, Tensor *t);
 bool describe_flat(PyObject *object, Tensor *t);
 bool keep_storage(PyObject *tensor, Location *at);
 bool is_on_heap(PyObject *tensor, Tensor *t);

@@ -47,15 +47,15 @@ typedef struct {
   void *data;
 } ArrayInterface;
 
-static PyObject *ndarray, *array_struct;
+static PyObject *ndarray;
 
 PyObject *use_numpy(PyObject *module, PyObject *type) {
-  if (!ndarray && (array_struct = PyUnicode_InternFromString("__array_struct__"))) ndarray = Py_NewRef(type);
-  return array_struct ? Py_NewRef(Py_None) : NULL;
+  if (!ndarray) ndarray = Py_NewRef(type);
+  Py_RETURN_NONE;
 }
 
 static bool survey_array(Survey *s, PyObject *array) {
-  PyObject *capsule = PyObject_GetAttr(array, array_struct), *export = NULL;
+  PyObject *capsule = PyObject_GetAttr(array, names.__array_struct__), *export = NULL;
   ArrayInterface *a = capsule ? PyCapsule_GetPointer(capsule, NULL) : NULL;
   bool known = a && a->kind && strchr("biufc", a->kind) && // other kinds have more to their dtypes
                note(s, 'A', (int64_t[]){(int64_t)a->data, a->kind, a->item_size, a->flags}, 4 * 8) &&

@@ -81,11 +81,15 @@ bool describe(PyObject *tensor, Tensor *t) {
   return empty || (t->at.base > 0 && offset * item + t->at.size <= room); // the storage may have shrunk
 }
 
-// describe_flat is describe for any object that has to be a 1-D contiguous tensor on the CPU, and not empty.
+// describe_on_cpu is describe for any object, which has to be a tensor on the CPU and not empty.
+bool describe_on_cpu(PyObject *object, Tensor *t) {
+  return is_tensor(object) && describe(object, t) && t->layout.device_type == DL_CPU && t->at.size;
+}
+
+// describe_flat also wants it 1-D and contiguous.
 bool describe_flat(PyObject *object, Tensor *t) {
   DLTensor *l = &t->layout;
-  return is_tensor(object) && describe(object, t) && l->device_type == DL_CPU && l->dims == 1 && t->at.size &&
-         (l->strides[0] == 1 || l->shape[0] == 1);
+  return describe_on_cpu(object, t) && l->dims == 1 && (l->strides[0] == 1 || l->shape[0] == 1);
 }
 
 bool keep_storage(PyObject *tensor, Location *at) {

@@ -2,6 +2,7 @@ package atomics
 
 import (
 	"context"
+	"encoding/binary"
 	"slices"
 
 	"monarch_rdma/internal/counter"
@@ -60,7 +61,7 @@ func (r run) applyHere(op *Op) bool {
 	}
 	if server := r.own(); server != nil && r.routes.Peer.Fenced() {
 		old, status := server.Apply(&op.Atomic)
-		r.settle(op, wire.Memory, old, status.Err())
+		r.settleHere(op, old, status.Err())
 		return true
 	}
 	_, conn := r.routes.Best(route.Choice{Offers: op.Offers & wire.Mapped, Allowed: r.allowed})
@@ -70,7 +71,7 @@ func (r run) applyHere(op *Op) bool {
 	}
 	old, applied := mapper.Atomic(op.Atomic)
 	if applied {
-		r.settle(op, wire.Memory, old, nil)
+		r.settleHere(op, old, nil)
 	}
 	return applied
 }
@@ -98,6 +99,16 @@ func (r run) inBackground(ops []Op) {
 		}
 		return nil
 	})
+}
+
+// settleHere is settle for applyHere, which has checked the destination already.
+func (r run) settleHere(op *Op, old int64, err error) {
+	store := func() { binary.NativeEndian.PutUint64(op.Old, uint64(old)) }
+	if err == nil && op.Old != nil && op.GPU == nil && usermem.TouchUsable(store) == nil {
+		r.transfer.Count(wire.Memory, 1, counter.WordSize)
+		return
+	}
+	r.settle(op, wire.Memory, old, err)
 }
 
 // settle stores an atomic's old value, or records its failure.

@@ -48,10 +48,15 @@ func usable(word uintptr, write bool) bool {
 
 // Touch runs f, which uses the memory, if that is [Usable]. A fault after that
 // is caught too, unless the host has replaced Go's signal handlers.
-func Touch(b []byte, write bool, f func()) (err error) {
+func Touch(b []byte, write bool, f func()) error {
 	if !Usable(b, write) {
 		return ErrFault
 	}
+	return TouchUsable(f)
+}
+
+// TouchUsable is Touch for memory that has just been found usable.
+func TouchUsable(f func()) (err error) {
 	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
 	defer func() {
 		switch value := recover(); value.(type) {

@@ -69,7 +69,8 @@ def submit(batch: Batch, timeout: float, then: Callable[[Any], T] | None = None)
         return Future()
     future = begin(core.Submit, timeout, (action,), batch, then, "submit")
     mark_written(summary.written)
-    keep(future, _guard_while_running, batch, summary, future)
+    if future._ticket:
+        keep(future, _guard_while_running, batch, summary, future)
     return future
 
 

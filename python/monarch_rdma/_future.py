@@ -37,8 +37,6 @@ class Future(hot.Future, Generic[T]):
     """
 
     # The defaults spare the usual future most of its assignments.
-    _memory: object = None  # what the operation uses
-    _then: Callable[[Any], T] | None = None  # see `begin`
     _transports: list[str] | None = None
     _callbacks: list[Callable[[Future[T]], object]] | None = None
 

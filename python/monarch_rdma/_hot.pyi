@@ -6,7 +6,7 @@ from typing import Any
 from . import _future
 
 def link(path: bytes, binding: object, /) -> None:
-    """Finds Go's functions in a core that is loaded. `binding` has `encode`, `decode` and `explain`."""
+    """Finds Go's functions in a core that is loaded. `binding` has `encode`, `scan` and `explain`."""
 
 def bind(function: Callable[..., Any], /) -> Callable[..., Any]:
     """Gives one of gopy's functions the convention that bindings/doc.go describes."""
@@ -26,8 +26,11 @@ def use_future(future: type, /) -> None: ...
 def name_allocations(wanted: bool, /) -> None:
     """Says whether operations need their backings, which only Python knows."""
 
-def locate_tensor(data: object, /) -> tuple[int, int, Any, int] | None:
+def locate_flat(data: object, /) -> tuple[int, int, Any, int] | None:
     """The location of a 1-D contiguous tensor on the CPU that passes every check."""
+
+def locate_strided(data: object, /) -> tuple[int, int, Any, int] | None:
+    """The same for one of any shape, from its first element to its last."""
 
 def address_of(view: memoryview, /) -> int: ...
 def survey(state: object, tensors: list[Any] = ..., keepers: list[Any] = ..., /) -> bytes | None:
@@ -38,6 +41,8 @@ def survey(state: object, tensors: list[Any] = ..., keepers: list[Any] = ..., /)
 
 class Future:
     _ticket: int  # zero once it has ended
+    _memory: object  # what the operation uses
+    _then: Callable[[Any], Any] | None  # see `_future.begin`
     @property
     def _value(self) -> Any: ...
     @property

@@ -28,6 +28,14 @@ def picks(key: Any, shape: tuple[int, ...]) -> list[tuple[int, int, int, int]]:
     return [(0, 1, 1, _NEW_AXIS) if part is None else _pick(part, next(sizes)) for part in parts]
 
 
+def shape_after(chosen: list[tuple[int, int, int, int]]) -> list[int]:
+    return [count for _, _, count, kind in chosen if kind != _INDEX]
+
+
+def pack(chosen: list[tuple[int, int, int, int]]) -> bytes:
+    return b"".join([_stdlib.struct.pack("4q", *pick) for pick in chosen])
+
+
 def _pick(part: Any, size: int) -> tuple[int, int, int, int]:
     try:
         if isinstance(part, slice):

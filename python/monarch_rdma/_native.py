@@ -101,7 +101,7 @@ def _import() -> Core:
     if _hot_failure:
         raise ImportError(_hot_failure)
     _stdlib.load()
-    decode = _binding.decode = _stdlib.json.JSONDecoder().decode
+    decode, _binding.scan = _stdlib.json.loads, _stdlib.json.JSONDecoder().raw_decode
     _binding.encode = _stdlib.json.JSONEncoder(default=to_base64, separators=(",", ":"), check_circular=False).encode
     _binding.explain = lambda report: from_report(decode(str(report)))
     # Go aborts if it cannot open the few descriptors that it starts with.

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import _batch, _native, _runtime
 from ._buffer import RDMABuffer
 from ._future import Future
 from ._handle import SpelledHandle, unpack_state
-from ._indexing import picks
+from ._indexing import pack, picks, shape_after
 from ._local.dtypes import dtype_named, empty
 from ._local.strided import describe, expose
 from ._native import from_base64
@@ -30,11 +30,14 @@ class TensorBuffer(SpelledHandle):
         core = _runtime.core or _runtime.start()
         local = describe(tensor, False)
         _runtime.warn_of_tcp(core)
-        self._set(from_base64(expose(local, bool(readonly))))
+        layout, handle = local.layout, from_base64(expose(local, bool(readonly)))
+        self._describe(handle, layout.whole or layout.shape, layout.dtype, layout.itemsize, layout.numpy)
 
     def _set(self, handle: bytes) -> None:
-        shape, self._dtype, self._itemsize, self._numpy = _native.load().DescribeTensor(handle)
-        self._shape = tuple(shape or ())
+        self._describe(handle, *_native.load().DescribeTensor(handle))
+
+    def _describe(self, handle: bytes, shape: Sequence[int] | None, dtype: str, itemsize: int, numpy: bool) -> None:
+        self._shape, self._dtype, self._itemsize, self._numpy = tuple(shape or ()), dtype, itemsize, numpy
         super()._set(handle)
 
     @property
@@ -53,8 +56,9 @@ class TensorBuffer(SpelledHandle):
 
     def __getitem__(self, key: Any) -> TensorBuffer:
         """A view, by integers, slices, None and `...`. It shares this handle's life and permission."""
-        view = TensorBuffer.__new__(TensorBuffer)
-        view._set(from_base64(_native.load().ViewTensor(self._handle, picks(key, self._shape))))
+        view, chosen = object.__new__(TensorBuffer), picks(key, self._shape)
+        handle = from_base64(_native.load().ViewTensor(self._handle, pack(chosen)))
+        view._describe(handle, shape_after(chosen), self._dtype, self._itemsize, self._numpy)
         return view
 
     def read_into(self, dst: Any, *, timeout: float = 60) -> Future[None]:

@@ -25,7 +25,7 @@ _torch: Any = None  # once one of its tensors has been seen
 
 
 def locate(data: LocalMemory, writable: bool) -> Location:
-    if location := hot.locate_tensor(data):
+    if location := hot.locate_flat(data):
         return location
     if not is_torch(data):
         return _locate_buffer(data, writable)

@@ -48,6 +48,8 @@ class Strided(NamedTuple):
 
 
 def describe(tensor: Any, writable: bool) -> Strided:
+    if usual := _native.hot.locate_strided(tensor):
+        return Strided(usual, _torch_layout(tensor.dtype, tensor.shape, tensor.stride()), tensor, False)
     local, whole, origin = part_of(tensor)
     immutable = False
     if is_exporter(local):
@@ -79,6 +81,12 @@ def place_of(tensor: Any) -> Place | None:
         return describe(tensor, False).place
     except ValueError:
         return None
+
+
+@functools.lru_cache(1024)
+def _torch_layout(dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Layout:
+    in_bytes = tuple([stride * dtype.itemsize for stride in strides])
+    return Layout(dtype_name(dtype), dtype.itemsize, 0, tuple(shape), in_bytes, False, None, None)
 
 
 def written_by(tensor: Any, local: Strided) -> list[Any]:
