@@ -87,7 +87,7 @@ def build(directory: Path) -> None:
         run(*go_build, f"-ldflags={link}", "-o", MODULES[0])
 
         # An exception of torch's passes through guard.c.
-        flags = ("-O2", "-flto", "-fno-plt", "-s", "-Wall", "-shared", "-fPIC", "-fvisibility=hidden", "-fexceptions", "-I.", "-Ipython")
+        flags = shlex.split("-O2 -fno-plt -s -Wall -shared -fPIC -fvisibility=hidden -fexceptions -I. -Ipython")
         sources = sorted((ROOT / "bindings/native").glob("*.c"))
         run(*shlex.split(compiler), *flags, *sources, "-ldl", "-lpthread", "-o", MODULES[1])
 

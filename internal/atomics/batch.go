@@ -4,11 +4,14 @@
 package atomics
 
 import (
+	"encoding/binary"
 	"slices"
 
 	"monarch_rdma/internal/counter"
 	"monarch_rdma/internal/cuda"
 	"monarch_rdma/internal/transfer"
+	"monarch_rdma/internal/transport"
+	"monarch_rdma/internal/usermem"
 	"monarch_rdma/internal/wire"
 )
 
@@ -74,6 +77,24 @@ func (b Batch) Empty() bool { return len(b.groups) == 0 }
 
 // Snapshot returns a batch that later additions to this one do not change. It can only be run.
 func (b Batch) Snapshot() Batch { return Batch{groups: slices.Clone(b.groups)} }
+
+// Try applies a batch of one atomic within the call, if its word is mapped here. It reports
+// whether it has. An error means that it has, but could not store the old value.
+func (b Batch) Try(allowed wire.Routes) (applied bool, err error) {
+	if len(b.groups) != 1 || len(b.groups[0].ops) != 1 {
+		return false, nil
+	}
+	op := &b.groups[0].ops[0]
+	mapper := b.groups[0].client.mapper(op, allowed)
+	if mapper == nil || op.GPU != nil || !usermem.Usable(op.Old, true) {
+		return false, nil
+	}
+	old, applied := mapper.Atomic(op.Atomic)
+	if applied && usermem.TouchUsable(func() { binary.NativeEndian.PutUint64(op.Old, uint64(old)) }) != nil {
+		err = transport.ErrLocalMemory
+	}
+	return applied, err
+}
 
 // Start starts every atomic as work of t, and never waits for an owner. If t has been aborted,
 // they fail and nothing is sent. The caller has a hold on t.

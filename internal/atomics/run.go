@@ -2,7 +2,6 @@ package atomics
 
 import (
 	"context"
-	"encoding/binary"
 	"slices"
 
 	"monarch_rdma/internal/counter"
@@ -61,19 +60,25 @@ func (r run) applyHere(op *Op) bool {
 	}
 	if server := r.own(); server != nil && r.routes.Peer.Fenced() {
 		old, status := server.Apply(&op.Atomic)
-		r.settleHere(op, old, status.Err())
+		r.settle(op, wire.Memory, old, status.Err())
 		return true
 	}
-	_, conn := r.routes.Best(route.Choice{Offers: op.Offers & wire.Mapped, Allowed: r.allowed})
-	mapper, ok := conn.(transport.Mapper)
-	if !ok {
+	mapper := r.mapper(op, r.allowed)
+	if mapper == nil {
 		return false
 	}
 	old, applied := mapper.Atomic(op.Atomic)
 	if applied {
-		r.settleHere(op, old, nil)
+		r.settle(op, wire.Memory, old, nil)
 	}
 	return applied
+}
+
+// mapper returns the connection that could map an atomic's word, or nil.
+func (c *Client) mapper(op *Op, allowed wire.Routes) transport.Mapper {
+	_, conn := c.routes.Best(route.Choice{Offers: op.Offers & wire.Mapped, Allowed: allowed})
+	mapper, _ := conn.(transport.Mapper)
+	return mapper
 }
 
 // inBackground maps what can be mapped and applies those atomics here, and sends the others.
@@ -99,16 +104,6 @@ func (r run) inBackground(ops []Op) {
 		}
 		return nil
 	})
-}
-
-// settleHere is settle for applyHere, which has checked the destination already.
-func (r run) settleHere(op *Op, old int64, err error) {
-	store := func() { binary.NativeEndian.PutUint64(op.Old, uint64(old)) }
-	if err == nil && op.Old != nil && op.GPU == nil && usermem.TouchUsable(store) == nil {
-		r.transfer.Count(wire.Memory, 1, counter.WordSize)
-		return
-	}
-	r.settle(op, wire.Memory, old, err)
 }
 
 // settle stores an atomic's old value, or records its failure.

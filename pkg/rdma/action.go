@@ -7,6 +7,7 @@ import (
 
 	"monarch_rdma/internal/atomics"
 	"monarch_rdma/internal/claim"
+	"monarch_rdma/internal/counter"
 	"monarch_rdma/internal/cuda"
 	"monarch_rdma/internal/fault"
 	"monarch_rdma/internal/panics"
@@ -30,6 +31,8 @@ type Action struct {
 	atomics, signals atomics.Batch
 	marks            []*cuda.Mark
 	backings         *backings // for the operations that came without one
+	// unreported is the failure of an atomic that TryRun has applied. The next start returns it, and does not repeat that.
+	unreported error
 	// Runs take turns. last is the latest. If it had to wait, lastTurn is closed once all
 	// before it have ended.
 	last     *Transfer
@@ -101,11 +104,22 @@ func (a *Action) runAsStep(ctx context.Context) error {
 	return err
 }
 
-// TryRun is [Manager.TryRead] for an action of one small read or write. After false, use [Action.Start].
+// TryRun is [Manager.TryRead] for an action of one small read, write or atomic. After false, use [Action.Start].
 func (a *Action) TryRun() bool {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	return a.count == 1 && len(a.marks) == 0 && a.idle() && a.blocks.Try()
+	if a.count != 1 || len(a.marks) > 0 || !a.idle() || a.unreported != nil || a.manager.transfers.Closed() {
+		return false
+	}
+	if a.atomics.Empty() {
+		return a.blocks.Try()
+	}
+	applied, err := a.atomics.Try(a.manager.routes())
+	if a.unreported = err; !applied || err != nil {
+		return false
+	}
+	a.manager.transfers.Stats.Add(wire.Memory, 1, counter.WordSize)
+	return true
 }
 
 // idle reports whether every run has ended. The caller holds a.mu.
@@ -129,7 +143,11 @@ func (s *snapshot) start(t *blockTransfer) {
 func (a *Action) start(begin func(*transfer.Transfer) error) (*Transfer, error) {
 	t := new(blockTransfer)
 	a.mu.Lock()
-	if err := begin(&t.core); err != nil {
+	err := a.unreported
+	if a.unreported = nil; err == nil {
+		err = begin(&t.core)
+	}
+	if err != nil {
 		a.mu.Unlock()
 		return nil, err
 	}

@@ -32,10 +32,14 @@ func (m *Manager) StartWrite(dst Buffer, src []byte, timeout time.Duration, opti
 // TryRead does a small read from an owner on this host, if that needs no waiting,
 // and reports whether it has. It saves the cost of a [Transfer]. After false, use
 // [Manager.StartRead], which also says what is wrong.
-func (m *Manager) TryRead(dst []byte, src Buffer) bool { return m.try(wire.Read, &src.handle, dst, false) }
+func (m *Manager) TryRead(dst []byte, src Buffer) bool {
+	return m.try(wire.Read, &src.handle, dst, false)
+}
 
 // TryWrite is [Manager.TryRead] for a write.
-func (m *Manager) TryWrite(dst Buffer, src []byte) bool { return m.try(wire.Write, &dst.handle, src, false) }
+func (m *Manager) TryWrite(dst Buffer, src []byte) bool {
+	return m.try(wire.Write, &dst.handle, src, false)
+}
 
 // TryOnHeap is [Manager.TryRead], or else [Manager.TryWrite], for local memory from an allocator, such
 // as Go's or malloc. It saves the system call that finds a read-only mapping or a truncated file.

@@ -40,12 +40,13 @@ func TestMemFileEndsWithItsAddressSpace(t *testing.T) {
 		var g greeting
 		require.NoError(t, binary.Read(out, binary.LittleEndian, &g))
 		require.Nil(t, openMemFile(child.Process.Pid, uintptr(g.At), [16]byte{}), "another process's secret")
-		file, piece := openMemFile(child.Process.Pid, uintptr(g.At), g.Secret), pieceAt(uintptr(g.At), make([]byte, 16))
+		file, local := openMemFile(child.Process.Pid, uintptr(g.At), g.Secret), make([]byte, 16)
+		moves := func(kind wire.Kind) bool { return file.move(kind, local, 1, uintptr(g.At)) }
 		require.NotNil(t, file)
 		t.Cleanup(func() { fd.Close(file.fd) })
-		file.wrote(piece)
-		require.True(t, file.move(wire.Read, piece) && file.move(wire.Write, piece))
-		require.Equal(t, g.Secret[:], piece.Local())
+		file.wrote(1, uintptr(g.At), len(local))
+		require.True(t, moves(wire.Read) && moves(wire.Write))
+		require.Equal(t, g.Secret[:], local)
 
 		if end == "kill" {
 			require.NoError(t, child.Process.Kill())
@@ -55,7 +56,7 @@ func TestMemFileEndsWithItsAddressSpace(t *testing.T) {
 			_, err := out.Read(make([]byte, 1))
 			require.NoError(t, err)
 		}
-		require.False(t, file.move(wire.Read, piece) || file.move(wire.Write, piece), end)
+		require.False(t, moves(wire.Read) || moves(wire.Write), end)
 	}
 }
 

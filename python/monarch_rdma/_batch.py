@@ -64,7 +64,7 @@ def submit(batch: Batch, timeout: float, then: Callable[[Any], T] | None = None)
         batch._summary = summary
     for gpu in summary.gpus:
         core.After(action, gpu, current_stream(gpu).cuda_stream)
-    if summary.one_copy and then is None and may_skip_ticket(timeout) and core.TrySubmit(action):
+    if summary.count == 1 and then is None and may_skip_ticket(timeout) and core.TrySubmit(action):
         mark_written(summary.written)
         return Future()
     future = begin(core.Submit, timeout, (action,), batch, then, "submit")
@@ -110,7 +110,6 @@ class _Summary:
     def __init__(self, batch: Batch) -> None:
         operations = batch._operations()
         self.count = len(operations)
-        self.one_copy = self.count == 1 and (type(how := operations[0][0]) is bool or how[0] == "AddArray")
         self.written: list[Any] = []
         places: dict[tuple[int, int], list[Any]] = {}
         for _, _, written, address, size, keeper, base in operations:

@@ -9,7 +9,7 @@ import pytest
 import monarch_rdma
 from monarch_rdma import BufferDroppedError, Future, PeerUnreachableError, RDMAError, RDMATimeoutError
 from monarch_rdma._bench.crowds import meanwhile
-from support import MIB, PATIENCE, eventually, pattern, read, run_script
+from support import MIB, PATIENCE, PATIENCE, eventually, pattern, read, run_script
 
 
 @pytest.fixture
@@ -197,3 +197,17 @@ def test_errors_have_their_bases_and_survive_pickling(name, builtin):
     copy = pickle.loads(pickle.dumps(error))
     assert isinstance(copy, builtin) and isinstance(copy, RDMAError)
     assert (type(copy), str(copy), str(copy.failures[0][1])) == (type(error), "why", "inner")
+
+
+def test_asyncio_wait_works_or_says_what_to_give_it(owner):
+    buffer, local = owner.expose(MIB), bytearray(MIB)
+
+    async def main():
+        try:
+            await asyncio.wait([buffer.read_into(bytearray(MIB))])  # Python 3.10 wraps it
+        except TypeError as error:
+            assert "as_asyncio" in str(error)
+        return await asyncio.wait([buffer.read_into(local).as_asyncio()])
+
+    done, pending = asyncio.run(asyncio.wait_for(main(), PATIENCE))
+    assert (len(done), pending, local) == (1, set(), pattern(MIB))

@@ -1,12 +1,14 @@
+import concurrent.futures
 import gc
 import pickle
+import time
 import weakref
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
 
-from monarch_rdma import RDMAAction, RDMABuffer
-from support import pattern, read
+from monarch_rdma import RDMAAction, RDMABuffer, StateDictBuffer
+from support import eventually, pattern, read
 
 pytestmark = pytest.mark.host_only
 torch = pytest.importorskip("torch", reason="torch is not installed")
@@ -151,7 +153,7 @@ def test_exposed_tensor_cannot_be_moved_until_its_last_buffer_is_dropped(route, 
     tensor = torch.arange(1000)
     first, second = RDMABuffer(tensor), RDMABuffer(tensor[10:])
     first.drop().get()
-    with pytest.raises(RuntimeError, match=r"monarch_rdma is using|not resizable"):
+    with pytest.raises(RuntimeError, match="monarch_rdma is using"):
         MOVES[move](tensor[:])
     tensor += 1
     assert read(second) == as_bytes(torch.arange(11, 1001))
@@ -196,3 +198,31 @@ def test_action_follows_a_tensor_that_has_moved_and_refuses_one_that_has_no_memo
     other.untyped_storage().resize_(100)
     action.submit().get()
     assert bytes(other.tolist()) == pattern(100, 2)
+
+
+@pytest.mark.parametrize("between", ["a refusal", "a move"])
+def test_submits_of_one_action_never_overlap(spawn, between):
+    """Each submit waits for a frozen owner, and counts its own start at once."""
+    slow, starts = spawn("tcp"), numpy.zeros(1, "i8")
+    buffer, tensors = slow.expose(8), [torch.zeros(1) for _ in range(70)]  # so many small storages that none is guarded
+    action = RDMAAction().read_remote(bytearray(8), buffer).fetch_add(RDMABuffer(starts), numpy.zeros(1, "i8"), 1)
+    for tensor in tensors:
+        action.read_remote(tensor, RDMABuffer(bytearray(4)))
+    action.submit().get()
+    slow.freeze()
+    first = action.submit()
+    eventually(lambda: starts[0] == 2)
+    if between == "a move":
+        kept = torch.UntypedStorage(4)
+        kept._swap_data_ptr_(tensors[0].untyped_storage())  # its old memory stays, for the first submit
+    else:
+        replicas = StateDictBuffer.merge(StateDictBuffer({"w": numpy.zeros(4)}, readonly=r) for r in (False, True))
+        with pytest.raises(ValueError, match="read-only"):
+            action.write_remote(replicas["w"], numpy.ones(4))
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        second = pool.submit(lambda: action.submit().get())
+        time.sleep(0.3)
+        seen = int(starts[0]), first.done()
+        slow.resume()
+        second.result()
+    assert (seen, starts[0]) == ((2, False), 3)
