@@ -22,7 +22,7 @@ from ._errors import from_report
 if TYPE_CHECKING:
     from ._core_type import Core
 
-__all__ = ["chosen", "from_base64", "hot", "import_late", "load", "load_if_possible", "to_base64"]
+__all__ = ["chosen", "from_base64", "hot", "import_late", "imported", "load", "load_if_possible", "to_base64"]
 
 _NAME = "monarch_rdma._core"
 
@@ -34,7 +34,8 @@ _core: Core | None = None
 _ready = False
 _path = ""
 _loads = 0  # by this process and its ancestors
-_imported: dict[str, ModuleType] = {}
+_libraries: dict[str, ModuleType] = {}
+_imported_whole: set[str] = set()
 _hot_failure = ""
 
 try:
@@ -75,12 +76,21 @@ def load_if_possible() -> Core | None:
         return None
 
 
+def imported(name: str) -> Any:
+    """A library that the user has imported, or None. It is remembered, since sys.modules is emptied at exit."""
+    if module := sys.modules.get(name):
+        _libraries[name] = module
+        return module
+    return _libraries.get(name)
+
+
 def import_late(name: str) -> Any:
     """Imports an optional library, such as torch, so that no fork finds it half imported."""
-    if name not in _imported:
+    if name not in _imported_whole and not (sys.is_finalizing() and name in _libraries):
         with _lock:
-            _imported[name] = importlib.import_module(name)
-    return _imported[name]
+            _libraries[name] = importlib.import_module(name)
+            _imported_whole.add(name)
+    return _libraries[name]
 
 
 def to_base64(data: bytes) -> str:
@@ -109,7 +119,7 @@ def _import() -> Core:
         for _ in range(4):
             trial.callback(os.close, os.open("/", os.O_PATH))
     if not _path:
-        spec = machinery.PathFinder.find_spec(_NAME, sys.modules[__package__].__path__)
+        spec = machinery.PathFinder.find_spec(_NAME, [os.path.dirname(__file__)])
         if spec is None or spec.origin is None:
             raise ModuleNotFoundError(f"No module named {_NAME!r}", name=_NAME)
         _path = spec.origin

@@ -8,7 +8,6 @@ with nobody waiting, and never hold up the thread that hears Go's events.
 from __future__ import annotations
 
 import os
-import sys
 import time
 from _thread import get_ident
 from collections.abc import Generator
@@ -18,6 +17,7 @@ from typing import Any, TypeAlias, TypeVar
 from . import _runtime, _stdlib
 from ._errors import RDMAError
 from ._future import Future, promise
+from ._native import imported
 
 T = TypeVar("T")
 Steps: TypeAlias = Generator[Future[Any], None, T]
@@ -74,7 +74,7 @@ def _finish(steps: Steps[T], awaited: Future[Any], in_caller: bool) -> T:
 
 def _torch_modes() -> list[Any]:
     """What torch keeps for each thread and a step depends on, as context managers."""
-    torch = sys.modules.get("torch")
+    torch = imported("torch")
     if not hasattr(torch, "inference_mode") or torch is None:
         return []
     streams = [torch.cuda.stream(torch.cuda.current_stream(gpu)) for gpu in tuple(_runtime.gpus)]

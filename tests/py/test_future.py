@@ -9,7 +9,7 @@ import pytest
 import monarch_rdma
 from monarch_rdma import BufferDroppedError, Future, PeerUnreachableError, RDMAError, RDMATimeoutError
 from monarch_rdma._bench.crowds import meanwhile
-from support import MIB, PATIENCE, PATIENCE, eventually, pattern, read, run_script
+from support import MIB, PATIENCE, eventually, pattern, read, run_script
 
 
 @pytest.fixture

@@ -139,7 +139,7 @@ def test_nothing_is_imported_after_the_first_use_and_a_finalizer_at_exit_can_do_
         last = Last()
     """
     done = run_script(source, route)
-    result = "({0}, True, [5, 1], 1, [2, 3, 4, 5], {0})"
+    result = "({0}, True, [5, 1], 1, [2, 3, 4, 5], 1)"
     assert (done.stdout, done.stderr) == (f"{result.format(1)} set()\n(True, {result.format(2)})", "")
 
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .._errors import UnsupportedTypeError
-from .._native import hot
+from .._native import hot, imported
 from .gpu import open_gpu
 from .guard import start_watching
 from .kinds import is_collective, is_torch
@@ -59,7 +58,7 @@ def check_tensor(tensor: torch.Tensor) -> None:
 
 def _meet_torch() -> Any:
     global _torch
-    torch = sys.modules["torch"]
+    torch = imported("torch")
     start_watching(torch)
     exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
     hot.use_torch(torch.Tensor, torch.nn.Parameter, torch.UntypedStorage, exchange, _heap_start())

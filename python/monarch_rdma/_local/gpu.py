@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import sys
 import warnings
 from collections.abc import Iterable
 from typing import Any
 
 from .. import _runtime
 from .._future import begin
+from .._native import imported
 
 HOST = -1
 """The ordinal of memory that is on no GPU."""
@@ -52,4 +52,4 @@ def ordinals_of(keepers: Iterable[Any]) -> set[int]:
 
 
 def current_stream(ordinal: int) -> Any:
-    return sys.modules["torch"].cuda.current_stream(ordinal)
+    return imported("torch").cuda.current_stream(ordinal)

@@ -8,13 +8,12 @@ it has gone. It rests on private parts of torch, and does what this torch allows
 from __future__ import annotations
 
 import gc
-import sys
 import weakref
 from collections.abc import Sequence
 from typing import Any, NoReturn, Protocol
 
 from .. import _runtime
-from .._native import hot
+from .._native import hot, imported
 from .backing import Backing, backing_of_export
 from .gpu import HOST, ordinal_of
 
@@ -76,7 +75,7 @@ def _restore_shapes(storage: Any, guarded: list[tuple[int, int, Any]]) -> None:
 
     Nothing says which tensor that is, so this looks for those that no longer fit.
     """
-    torch, end = sys.modules["torch"], storage.data_ptr() + storage.nbytes()
+    torch, end = imported("torch"), storage.data_ptr() + storage.nbytes()
     with torch._C.DisableTorchFunction(), torch.no_grad():
         for tensor in gc.get_objects():
             if not issubclass(type(tensor), torch.Tensor) or not torch._C._has_storage(tensor):
@@ -110,7 +109,7 @@ def guard(keeper: Any, address: int = 0, size: int = 0, tensor: Any = None) -> o
     if type(keeper) is memoryview:
         return keeper
     # torch's allocator of pinned memory has to recognise its own.
-    pinned = sys.modules["torch"].cuda.is_initialized() and keeper.is_pinned()
+    pinned = imported("torch").cuda.is_initialized() and keeper.is_pinned()
     layout = None
     if tensor is not None:
         if tensor.ndim == 1 and tensor._base is not None:  # as from tensor.view(-1)

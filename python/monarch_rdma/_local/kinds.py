@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import sys
+from .._native import imported
 
 
 def is_instance(data: object, module: str, name: str) -> bool:
-    return isinstance(data, getattr(sys.modules.get(module), name, ()))
+    return isinstance(data, getattr(imported(module), name, ()))
 
 
 def is_torch(data: object) -> bool:

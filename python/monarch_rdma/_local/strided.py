@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import sys
 from typing import Any, NamedTuple, TypeAlias
 
 from .. import _native, _runtime, _stdlib
 from .._errors import UnsupportedTypeError
+from .._native import imported
 from .dtypes import dtype_name
 from .flat import Location, check_tensor, storage_of
 from .gpu import HOST, current_stream, ordinal_of
@@ -132,7 +132,7 @@ def _export(array: Any) -> memoryview:
     if is_instance(array, "numpy.ma", "MaskedArray"):
         raise ValueError("cannot transfer a masked array, whose mask would be left behind: use its data and its mask")
     if array.dtype.isbuiltin == 1 and array.dtype.kind in "biufc":
-        _native.hot.use_numpy(sys.modules["numpy"].ndarray)
+        _native.hot.use_numpy(imported("numpy").ndarray)
         return memoryview(array)
     return memoryview(array.view(f"V{array.itemsize}"))  # the buffer protocol has no names for most other dtypes
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +10,7 @@ from .._local.dtypes import dtype_name, dtype_named, is_floating
 from .._local.kinds import is_exporter, is_instance
 from .._local.sharded import TensorShard, part_of
 from .._local.strided import Strided, describe
+from .._native import imported
 from .state import Flat
 
 
@@ -78,7 +78,7 @@ def _converted(tensor: Any, dtype: Any, earlier: Any) -> Any:
         copy = earlier if fits else _native.import_late("numpy").empty_like(tensor, dtype, subok=False)
         copy[...] = tensor
         return copy
-    torch = sys.modules["torch"]
+    torch = imported("torch")
     with torch.inference_mode(False), torch.no_grad():  # a copy made in inference mode could be filled only there
         fits = fits and earlier.device == tensor.device
         return (earlier if fits else torch.empty_like(tensor, dtype=dtype)).copy_(tensor)

@@ -6,7 +6,6 @@ skips, since source and destination are the same. Anywhere else, it is given new
 
 from __future__ import annotations
 
-import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -17,6 +16,7 @@ from .._local.dtypes import dtype_name, dtype_named, empty
 from .._local.kinds import is_instance, is_torch, is_wrapper
 from .._local.sharded import TensorShard
 from .._local.strided import Place, place_of
+from .._native import imported
 from .contents import Entry
 from .state import TENSOR, Flat, Wrapper, below, children, is_extra_state, is_object, mismatches
 
@@ -129,7 +129,7 @@ class ModuleLoader(Loader):
         state._metadata = getattr(self.state, "_metadata", None)  # the versions of the modules' formats
         # A module that was made in inference mode can be loaded only there.
         frozen = any(is_torch(t) and not _is_lazy(t) and t.is_inference() for t in self.ours.tensors.values())
-        with sys.modules["torch"].inference_mode() if frozen else nullcontext():
+        with imported("torch").inference_mode() if frozen else nullcontext():
             self.target.load_state_dict(state, **{} if strict else {"strict": False})
 
     def _flatten(self, node: Any, prefix: str, state: dict[str, Any]) -> None:
@@ -257,7 +257,7 @@ def _empty_like(like: Any, entry: Entry) -> Any:
         )
     if not is_torch(like):
         return empty(entry.shape, entry.dtype, True)
-    torch = sys.modules["torch"]
+    torch = imported("torch")
     if like.is_meta or like.is_quantized or like.layout != torch.strided:
         return empty(entry.shape, entry.dtype, False)
     return torch.empty_like(like, dtype=dtype_named(entry.dtype, False), requires_grad=False)
