@@ -37,7 +37,7 @@ def pull(model: nn.Module, weights: StateDictBuffer) -> dict[int, Weights]:
     pulled, version = {}, -1
     while version < STEPS:
         weights.wait(version + 1).get()
-        version = weights.read_into(model.state_dict()).get()
+        version = weights.read_into(model).get()
         pulled[version] = {key: tensor.clone() for key, tensor in model.state_dict().items()}
     return pulled
 
@@ -62,7 +62,7 @@ def main() -> None:
     model, mine = nn.Sequential(nn.Linear(64, 101), nn.ReLU(), nn.Linear(101, 2)), None  # no size divides evenly
     if rank in TRAINERS:
         fully_shard(model, mesh=trainers)
-        mine = StateDictBuffer(model.state_dict(), readonly=True)
+        mine = StateDictBuffer(model, readonly=True)
     elif rank in TENSOR_PARALLEL:
         parallelize_module(model, parallel, {"0": ColwiseParallel(), "2": RowwiseParallel()})
     handles: list[Any] = [None] * dist.get_world_size()

@@ -14,7 +14,7 @@ monarch_rdma.ray.register()
 class Trainer:
     def __init__(self) -> None:
         self.model = torch.nn.Linear(1024, 1024)
-        self.weights = StateDictBuffer(self.model.state_dict(), readonly=True)
+        self.weights = StateDictBuffer(self.model, readonly=True)
 
     def handle(self) -> StateDictBuffer:
         return self.weights
@@ -33,7 +33,7 @@ class Generator:
         self.model = torch.nn.Linear(1024, 1024)
 
     def pull(self, weights: StateDictBuffer) -> str:
-        version = weights.read_into(self.model.state_dict()).get()
+        version = weights.read_into(self.model).get()
         return f"pulled version {version} over {weights.transport}: all {set(self.model.weight.flatten().tolist())}"
 
     def take(self, weight: torch.Tensor) -> str:

@@ -32,7 +32,7 @@ def generate(name: str, pipe: Connection) -> None:
     while version < STEPS:
         weights.wait(version + 1, timeout=300).get()
         start = time.perf_counter()
-        version = weights.read_into(model.state_dict()).get()  # never a mix of two versions
+        version = weights.read_into(model).get()  # never a mix of two versions
         rate = size / (time.perf_counter() - start) / 1e9
         print(f"{name}: pulled version {version}, {size / 1e6:.0f} MB over {route} at {rate:.1f} GB/s", flush=True)
         outputs[version] = logits(model)
@@ -61,7 +61,7 @@ def main() -> int:
     model = load()
     optimizer, expected = torch.optim.SGD(model.parameters(), lr=1e-3), [logits(model)]
 
-    with StateDictBuffer(model.state_dict(), readonly=True) as weights:
+    with StateDictBuffer(model, readonly=True) as weights:
         for pipe in pipes:
             pipe.recv()
             pipe.send(weights)
