@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import itertools
 import os
 import stat
 import time
@@ -26,6 +27,8 @@ _CLASSES: dict[str, type[Handle]] = {
     "model": StateDictBuffer,
 }
 _MAGIC = b"MRD"  # what every kind of handle starts with
+# A TCPStore hangs up on a value above 8 MiB. So a long handle goes in parts, and its name holds their count.
+_PART, _PART_NAME, _IN_PARTS = 4 << 20, "{}/monarch_rdma_part_{}", "parts:"
 # In seconds: between looks at the name; for owners to answer; and before those that did not are asked again.
 _POLL, _PROBE, _RETRY = 0.05, 10, 0.5
 
@@ -42,7 +45,7 @@ def publish(handle: Handle, name: str | os.PathLike[str], *, store: Any = None) 
     _check(name, store)
     _native.load()
     if store is not None:
-        _at_once(store.set(name, to_base64(handle.to_bytes())))  # text, since some clients decode whatever they get
+        _write_store(store, name, handle.to_bytes())
         return
     try:
         _write_file(os.fsdecode(name), handle.to_bytes())
@@ -128,11 +131,29 @@ def _read_file(path: str | os.PathLike[str]) -> bytes:
         return b""
 
 
+def _write_store(store: Any, name: Any, data: bytes) -> None:
+    """As text, since some clients decode whatever they get. A reader that mixes two handles' parts fails a checksum."""
+    text = to_base64(data)
+    if len(text) > _PART:
+        starts = range(0, len(text), _PART)
+        for number, start in enumerate(starts):
+            _at_once(store.set(_PART_NAME.format(name, number), text[start : start + _PART]))
+        text = f"{_IN_PARTS}{len(starts)}"
+    _at_once(store.set(name, text))
+
+
 def _read_store(store: Any, name: Any) -> bytes:
+    if (text := _get(store, name)).startswith(_IN_PARTS):
+        parts = (_get(store, _PART_NAME.format(name, n)) for n in range(int(text.removeprefix(_IN_PARTS))))
+        text = "".join(itertools.takewhile(bool, parts))
+    return bytes(_native.import_late("base64").b64decode(text, validate=True))
+
+
+def _get(store: Any, name: str) -> str:
     if hasattr(store, "check") and not store.check([name]):  # torch's `get` would wait, for as long as it likes
-        return b""
+        return ""
     try:
-        text = _at_once(store.get(name))
+        value = _at_once(store.get(name)) or ""
     except KeyError:
-        return b""
-    return bytes(_native.import_late("base64").b64decode(text or "", validate=True))
+        return ""
+    return value if isinstance(value, str) else str(value, "ascii")

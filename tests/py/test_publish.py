@@ -14,7 +14,7 @@ import pytest
 
 from handles import KINDS, contents, make
 from monarch_rdma import RDMABuffer, RDMATimeoutError, StateDictBuffer, UnsupportedTypeError, lookup, publish
-from support import PATIENCE, eventually, read
+from support import MIB, PATIENCE, eventually, read
 
 pytestmark = pytest.mark.host_only
 
@@ -79,6 +79,12 @@ def test_every_kind_of_handle_is_found(owner, place):
         assert (type(found), found.to_bytes(), contents(found)) == (type(handle), handle.to_bytes(), expected), kind
 
 
+def test_handle_that_is_too_long_for_one_value_of_a_store_is_found(place):
+    with StateDictBuffer({"notes": "x" * 7 * MIB, "w": np.ones(1)}) as weights:
+        place.publish(weights)
+        assert place.lookup().to_bytes() == weights.to_bytes()
+
+
 def test_lookup_waits_past_nothing_garbage_and_an_earlier_runs_handle(spawn, place):
     def fails(why):
         with pytest.raises(RDMATimeoutError) as caught:
@@ -90,7 +96,7 @@ def test_lookup_waits_past_nothing_garbage_and_an_earlier_runs_handle(spawn, pla
         stale = earlier.expose(8)
         earlier.kill()
         assert fails("nothing is there")
-        for garbage in (b"\xff\xfe", b"!?", b"some text", b"MRDH" + bytes(200)):
+        for garbage in (b"\xff\xfe", b"!?", b"parts:99999999999x", b"MRDH" + bytes(200)):
             place.put(garbage)
             assert fails("not a handle"), garbage
         place.publish(stale)
