@@ -58,6 +58,17 @@ def test_key_that_differs_only_by_a_wrapper_warns_though_others_match(owner, met
         assert [warning.filename for warning in caught] == [__file__]
 
 
+@pytest.mark.host_only
+def test_module_warns_of_a_layer_that_a_wrapper_leaves_stale():
+    nn = pytest.importorskip("torch.nn", reason="torch is not installed")
+    theirs = nn.Sequential(nn.Embedding(4, 4), nn.ModuleDict({"base_layer": nn.Linear(4, 4)}))
+    ours = nn.Sequential(nn.Embedding(4, 4), nn.Linear(4, 4))
+    with StateDictBuffer(theirs) as weights:
+        (message,) = heard(weights.read_into, ours, strict=False)
+    assert "1.weight: the owner calls it 1.base_layer.weight" in message
+    assert ours[0].weight.equal(theirs[0].weight)
+
+
 def test_partial_write_that_matches_nothing_warns(owner):
     (message,) = heard(expose(owner, theirs=1).write_from, {"ours": np.zeros(4)}, strict=False)
     assert "matches no key, so nothing is written" in message
