@@ -68,6 +68,11 @@ class Part(NamedTuple):
     origin: tuple[int, ...] | None = None
 
 
+def check_dims(count: int) -> None:
+    if count > _MAX_DIMS:
+        raise ValueError(f"cannot transfer a tensor of {count} dimensions: the limit is {_MAX_DIMS}")
+
+
 def part_of(tensor: Any) -> Part:
     """Waits for a collective that has not ended, as `copy_` would."""
     if isinstance(tensor, TensorShard):
@@ -75,8 +80,7 @@ def part_of(tensor: Any) -> Part:
         return Part(part_of(tensor.local).local, tensor.shape, tensor.origin)
     if is_collective(tensor):
         return part_of(tensor.wait())
-    if getattr(tensor, "ndim", 0) > _MAX_DIMS:
-        raise ValueError(f"cannot transfer a tensor of {tensor.ndim} dimensions: the limit is {_MAX_DIMS}")
+    check_dims(getattr(tensor, "ndim", 0))
     if not is_dtensor(tensor):
         return Part(tensor)
     mesh, whole, local = tensor.device_mesh, tuple(tensor.shape), part_of(tensor._local_tensor).local

@@ -13,7 +13,7 @@ from .flat import Location, check_tensor, storage_of
 from .gpu import HOST, current_stream, ordinal_of
 from .guard import guard
 from .kinds import is_exporter, is_instance, is_numpy, is_torch
-from .sharded import part_of
+from .sharded import check_dims, part_of
 
 _DLPACK_CPU = 1
 
@@ -85,6 +85,7 @@ def place_of(tensor: Any) -> Place | None:
 
 @functools.lru_cache(1024)
 def _torch_layout(dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Layout:
+    check_dims(len(shape))
     in_bytes = tuple([stride * dtype.itemsize for stride in strides])
     return Layout(dtype_name(dtype), dtype.itemsize, 0, tuple(shape), in_bytes, False, None, None)
 
