@@ -504,6 +504,7 @@ PyMODINIT_FUNC PyInit__hot(void) {
       {"forget_released", forget_released, METH_O},
       {"use_torch", use_torch, METH_VARARGS},
       {"use_numpy", use_numpy, METH_O},
+      {"use_stand_ins", use_stand_ins, METH_O},
       {"use_storages", use_storages, METH_VARARGS},
       {"use_future", use_future, METH_O},
       {"name_allocations", name_allocations, METH_O},

@@ -40,6 +40,7 @@ typedef struct {
 // torch.c
 PyObject *use_torch(PyObject *module, PyObject *args);
 bool is_tensor(PyObject *object);
+bool is_tensor_subclass(PyObject *object);
 bool describe(PyObject *tensor, Tensor *t);
 bool describe_on_cpu(PyObject *object, Tensor *t);
 bool describe_flat(PyObject *object, Tensor *t);
@@ -53,6 +54,7 @@ void free_object(PyObject *self);
 
 // survey.c
 PyObject *use_numpy(PyObject *module, PyObject *type);
+PyObject *use_stand_ins(PyObject *module, PyObject *function);
 PyObject *survey(PyObject *module, PyObject *args);
 
 // guard.c

@@ -76,6 +76,21 @@ static bool survey_items(Survey *s, char tag, PyObject *iterable, int depth) {
   return known;
 }
 
+static PyObject *stand_in_for;
+
+PyObject *use_stand_ins(PyObject *module, PyObject *function) {
+  stand_in_for = Py_NewRef(function);
+  Py_RETURN_NONE;
+}
+
+// survey_other takes a value of a type that only Python knows, by the tuple that stands in for it.
+static bool survey_other(Survey *s, PyObject *value, int depth) {
+  PyObject *parts = stand_in_for ? PyObject_CallFunctionObjArgs(stand_in_for, value, NULL) : NULL;
+  bool known = parts && parts != Py_None && survey_items(s, 'o', parts, depth);
+  Py_XDECREF(parts);
+  return known && !(s->tensors && is_tensor_subclass(value) && PyList_Append(s->tensors, value));
+}
+
 static bool survey_value(Survey *s, PyObject *value, int depth) {
   Py_ssize_t size;
   if (is_tensor(value)) return survey_tensor(s, value);
@@ -88,7 +103,8 @@ static bool survey_value(Survey *s, PyObject *value, int depth) {
   if (PyFloat_CheckExact(value)) return note(s, 'f', &(double){PyFloat_AsDouble(value)}, 8);
   if (value == Py_None || PyBool_Check(value)) return note(s, 'c', &value, sizeof value);
   if (PyList_CheckExact(value) || PyTuple_CheckExact(value)) return survey_items(s, PyList_Check(value) ? 'l' : 't', value, depth);
-  if (!PyDict_Check(value) || depth == MAX_SURVEY_DEPTH) return false;
+  if (!PyDict_Check(value)) return survey_other(s, value, depth);
+  if (depth == MAX_SURVEY_DEPTH) return false;
   PyObject *key, *item;
   bool known = note(s, 'd', &(Py_ssize_t){PyDict_Size(value)}, sizeof size);
   for (Py_ssize_t at = 0; known && PyDict_Next(value, &at, &key, &item);) {

@@ -55,6 +55,8 @@ bool is_tensor(PyObject *object) {
   return (PyObject *)Py_TYPE(object) == torch.tensor || (PyObject *)Py_TYPE(object) == torch.parameter;
 }
 
+bool is_tensor_subclass(PyObject *object) { return torch.tensor && PyType_IsSubtype(Py_TYPE(object), (PyTypeObject *)torch.tensor); }
+
 // declined clears an error that Python's own checks will meet again. Ctrl-C is not one.
 bool declined(void) {
   if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear();

@@ -92,7 +92,7 @@ func (s *ModelSession) PlanRead(dst []Named[Array], options PlanOptions) (*Model
 // PlanWrite returns a plan that updates the model from arrays.
 func (s *ModelSession) PlanWrite(src []Named[Array], options PlanOptions) (*ModelPlan, error) {
 	if slices.ContainsFunc(s.model.Latest().Ranks, func(r wire.Rank) bool { return !r.Writable }) {
-		return nil, invalid("cannot write to a model that is read-only, or serves a converted copy")
+		return nil, invalid("cannot write to a model that is read-only, or serves a converted copy or one that a hook makes")
 	}
 	return s.plan(wire.Write, src, options)
 }

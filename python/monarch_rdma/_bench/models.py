@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from statistics import median
 from typing import Any
 
@@ -46,24 +46,31 @@ def _gpt2(width: int, seed: int) -> Any:
     body = ModuleDict({**embeddings, "h": ModuleList(block() for _ in range(12)), "ln_f": LayerNorm(width)})
     head = Linear(width, 1, bias=False)
     head.weight = body["wte"].weight  # type: ignore[assignment]
-    return ModuleDict({"transformer": body, "lm_head": head})
+    model = torch.nn.Module()
+    model.transformer, model.lm_head = body, head
+    return model
 
 
 def _expose_gpt2(width: int) -> StateDictBuffer:
     return until_cleared(StateDictBuffer(_gpt2(width, 0)))
 
 
-def _expose_shards(width: int, rendezvous: str, rank: int, ranks: int) -> StateDictBuffer:
+@contextmanager
+def _sharded_gpt2(width: int, rendezvous: str, rank: int, ranks: int) -> Iterator[Any]:
     import torch.distributed as distributed
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     distributed.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=ranks)
-    weights = StateDictBuffer(fully_shard(_gpt2(width, 0), mesh=init_device_mesh("cpu", (ranks,))))
+    yield fully_shard(_gpt2(width, 0), mesh=init_device_mesh("cpu", (ranks,)))
     distributed.barrier()
     distributed.destroy_process_group()
-    return weights
+
+
+def _expose_shards(width: int, rendezvous: str, rank: int, ranks: int) -> StateDictBuffer:
+    with _sharded_gpt2(width, rendezvous, rank, ranks) as model:
+        return StateDictBuffer(model)
 
 
 def _pull(run: Run, route: str, name: str, target: float, weights: StateDictBuffer) -> Result:
@@ -117,11 +124,10 @@ def small_tensors(run: Run, route: str) -> Iterator[Result]:
         check(model.values(), move, _model(shapes, 0).values())
 
 
-def _time_updates(width: int, training: bool, count: int) -> list[tuple[float, float]]:
+def _time_updates(model: Any, training: bool, count: int) -> list[tuple[float, float]]:
     """In turn, the objects' own `state_dict()` and an empty update, in microseconds."""
     import torch
 
-    model = _gpt2(width, 0)
     state: dict[str, Any] = {"model": model}
     if training:
         optimizer = state["optimizer"] = torch.optim.AdamW(model.parameters())
@@ -142,9 +148,17 @@ def _time_updates(width: int, training: bool, count: int) -> list[tuple[float, f
         return [(timed(ask) * 1e6, timed(update) * 1e6) for _ in range(count)]
 
 
+def _time_each_kind(width: int, count: int) -> dict[str, list[tuple[float, float]]]:
+    with tempfile.TemporaryDirectory() as folder, _sharded_gpt2(width, f"{folder}/rendezvous", 0, 1) as sharded:
+        return {
+            "GPT-2": _time_updates(_gpt2(width, 0), False, count),
+            "GPT-2, AdamW and a scheduler": _time_updates(_gpt2(width, 0), True, count),
+            "those under FSDP2": _time_updates(sharded, True, count),
+        }
+
+
 def updating(run: Run) -> Iterator[Result]:
-    for name, training in (("GPT-2", False), ("GPT-2, AdamW and a scheduler", True)):
-        pairs = run.owner.call(_time_updates, run.scaled(768), training, run.scaled(300))
+    for name, pairs in run.owner.call(_time_each_kind, run.scaled(768), run.scaled(300)).items():
         theirs, ours = map(median, zip(*pairs, strict=True))
         ratio = median(update / ask for ask, update in pairs)
         yield Result(f"an empty updating(): {name}", "", "us", ours, "<=", 1.5, "their state_dict()", theirs, ratio)

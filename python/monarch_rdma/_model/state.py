@@ -11,6 +11,7 @@ from typing import Any
 from .._errors import UnsupportedTypeError
 from .._local.kinds import is_dtensor, is_exporter, is_instance, is_numpy, is_torch, is_wrapper
 from .._local.sharded import TensorShard, part_of
+from .._native import hot
 
 MAX_DEPTH = 64
 MAX_ITEMS = 1 << 22  # tensors, plain values and containers together
@@ -234,6 +235,18 @@ def _unwrap(tensor: Any) -> tuple[str, dict[str, Any]]:
             raise ValueError(f"cannot transfer a sharded {name}, whose parts are not sharded as it is")
         inner = {name: TensorShard(part, whole, origin) for name, part in inner.items()}
     return f"{name}({local.dtype}, {list(tensor.shape)}, {re.sub(_INCIDENTAL, '', meaning)})", inner
+
+
+def _stand_in(node: Any) -> tuple[Any, ...] | None:
+    """What a survey takes in place of a node that it does not know."""
+    if is_dtensor(node):
+        return node._local_tensor, hash(node._spec)
+    if isinstance(node, TensorShard):
+        return node.local, node.shape, node.origin
+    return (type(node).__name__, float(node).hex()) if isinstance(node, float) else None  # such as numpy's
+
+
+hot.use_stand_ins(_stand_in)
 
 
 def mismatches(ours: Flat, theirs: Flat, strict: bool) -> dict[str, str]:
