@@ -9,7 +9,7 @@ import (
 )
 
 // MaxDims is how many dimensions a tensor may have.
-const MaxDims = 64
+const MaxDims = 1024
 
 // View says where each element lies.
 type View struct {

@@ -106,18 +106,20 @@ def test_views_with_no_dimension_no_element_or_very_many_dimensions(owner, view)
     assert np.array_equal(owner("grid"), expected)
 
 
-def test_tensor_of_64_dimensions_moves_and_one_of_more_is_refused(owner):
+def test_tensor_of_64_dimensions_moves_and_a_view_of_too_many_is_refused(owner):
     array = np.arange(2**10).reshape((2,) * 10 + (1,) * 54).T
     remote = pickle.loads(pickle.dumps(owner("TensorBuffer(array.copy().T)", array=array.T)))
     assert np.array_equal(remote.read().get(), array)
     with pytest.raises(ValueError, match="a view cannot have shape"):
-        remote[None]
+        remote[(None,) * 961]
 
 
 @pytest.mark.host_only
-def test_torch_tensor_of_more_than_64_dimensions_is_refused_by_key():
+def test_torch_tensor_of_1024_dimensions_moves_and_one_of_more_is_refused_by_key(owner):
     torch = pytest.importorskip("torch", reason="torch is not installed")
-    with pytest.raises(ValueError, match="64"):
-        TensorBuffer(deep := torch.zeros((1,) * 65))
-    with pytest.raises(ValueError, match=r"deep: .*64"):
+    remote = owner("import torch; TensorBuffer(torch.arange(6).view((2, 3) + (1,) * 1022))")
+    assert remote.read().get().view(-1).tolist() == list(range(6))
+    with pytest.raises(ValueError, match="1024"):
+        TensorBuffer(deep := torch.zeros((1,) * 1025))
+    with pytest.raises(ValueError, match=r"deep: .*1024"):
         StateDictBuffer({"deep": deep})

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from .._errors import UnsupportedTypeError
 from .kinds import is_collective, is_dtensor, is_exporter, is_numpy, is_torch
 
-_MAX_DIMS = 64  # as in a handle
+_MAX_DIMS = 1024  # as in a handle
 
 
 class TensorShard:
