@@ -83,7 +83,7 @@ def states(report):
 def test_kit_is_small_and_starts_on_each_python(kit):
     assert sum(path.stat().st_size for path in kit.rglob("*")) <= 40 * MIB
     for python in PYTHONS:
-        assert "--connect TOKEN" in run(python, kit / "run", "--help").stdout
+        assert "--connect TOKEN" in run(python, kit / "run", "--help", env={}).stdout
     assert "lacks torch and pytest" in run(sys.executable, "-S", kit / "run", env={}, status=2).stderr
 
 
