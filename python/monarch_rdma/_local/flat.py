@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 LocalMemory: TypeAlias = Any
 """A 1-D contiguous tensor, or such an object with the buffer protocol."""
 
-Location: TypeAlias = "tuple[int, int, torch.UntypedStorage | memoryview, int]"
-"""An address, a size in bytes, the keeper (the object that keeps them valid), and where the keeper starts."""
+Location: TypeAlias = tuple[int, int, Any, int]
+"""An address, a size in bytes, the keeper (the storage or memoryview that keeps them valid), and its start."""
 
 _torch: Any = None  # once one of its tensors has been seen
 

@@ -1,7 +1,5 @@
 """Tensors of which this process holds one box."""
 
-from __future__ import annotations
-
 import functools
 import math
 import operator

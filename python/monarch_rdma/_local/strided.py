@@ -1,7 +1,5 @@
 """Finds the elements of a tensor of any shape, from any library."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any, NamedTuple, TypeAlias
 

@@ -1,7 +1,5 @@
 """What a model's owners have, as far as a holder knows."""
 
-from __future__ import annotations
-
 from functools import cached_property
 from typing import Any, NamedTuple
 

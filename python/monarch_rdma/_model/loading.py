@@ -111,7 +111,18 @@ class ModuleLoader(Loader):
         self._classes: dict[type, bool] = {}  # whether each only copies
         self._custom: set[str] = set()  # the prefixes of the outermost modules that may do more than copy
         self._stand_ins: dict[tuple[Place, str], Any] = {}  # for tensors of ours that have another dtype
+        self._has_hooks = False
         self._find_custom(target, prefix)
+
+    def _is_only_its_tensors(self) -> bool:
+        """Whether filling its own tensors is all that `load_state_dict` would do."""
+        ours, torch = self.ours, imported("torch")
+        plain = not (self._custom or self._has_hooks or self._stand_ins or ours.values or ours.wrappers)
+        return (
+            plain
+            and len(ours.nodes) == 1
+            and all(type(t) is torch.Tensor and self._copies(key) for key, t in ours.tensors.items())
+        )
 
     def choose(self, theirs: Flat, table: dict[str, Entry], strict: bool, problems: dict[str, str]) -> dict[str, Any]:
         problems |= {key: text for key, text in mismatches(self.ours, theirs, strict).items() if self._copies(key)}
@@ -124,6 +135,8 @@ class ModuleLoader(Loader):
         return tensors
 
     def load(self, tree: Any, strict: bool) -> None:
+        if self._is_only_its_tensors():
+            return
         state: Any = OrderedDict()
         self._flatten(tree, self.prefix, state)
         state._metadata = getattr(self.state, "_metadata", None)  # the versions of the modules' formats
@@ -170,8 +183,9 @@ class ModuleLoader(Loader):
         if (kind := type(module)) not in self._classes:
             self._classes[kind] = all(_home(getattr(kind, name)).startswith(_COPYING) for name in _METHODS)
         hooks = (*module._load_state_dict_pre_hooks.values(), *module._state_dict_hooks.values())
+        self._has_hooks |= bool(hooks or module._load_state_dict_post_hooks or module._state_dict_pre_hooks)
         replaced = not self._classes[kind] or not module.__dict__.keys().isdisjoint(_METHODS)
-        if replaced or not all(_home(hook).startswith(_COPYING) for hook in hooks):
+        if replaced or (hooks and not all(_home(hook).startswith(_COPYING) for hook in hooks)):
             self._custom.add(prefix)
             return
         for name, child in module._modules.items():

@@ -1,7 +1,5 @@
 """A holder's side of a model in Go, and the plans that it keeps for use again."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar

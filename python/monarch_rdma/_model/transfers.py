@@ -85,8 +85,10 @@ def _read(
         if time.monotonic() >= deadline:
             raise RDMATimeoutError(f"timed out after {timeout} s: the owner's keys, shapes or dtypes kept changing")
     version, outlines = reading.get()
-    theirs, disagreement = Contents(contents.generation, contents.table, outlines).parse()
-    session.warn(disagreement)
+    theirs = contents.flat
+    if any(outlines) or any(contents.outlines):  # afresh, since the values are handed out
+        theirs, disagreement = Contents(contents.generation, contents.table, outlines).parse()
+        session.warn(disagreement)
     if not strict and isinstance(target, Target):
         session.warn(session.core.Unmatched(session.id, target.keys()))
     return result(version, target.finish(theirs))
