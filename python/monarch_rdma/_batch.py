@@ -78,8 +78,8 @@ def _guard_while_running(batch: Batch, summary: _Summary, future: Future[Any]) -
     running = batch._running = batch._running or deque()
     running.append(future)
     try:
-        while len(running) > 1 and running[0].done():
-            if not (first := running.popleft()).done():  # another thread took the one that had ended
+        while len(running) > 1 and not running[0]._ticket:
+            if (first := running.popleft())._ticket:  # another thread took the one that had ended
                 running.appendleft(first)
     except IndexError:
         pass
