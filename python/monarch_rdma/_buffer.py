@@ -65,15 +65,21 @@ class RDMABuffer(hot.Buffer, Handle):
 
     def _transfer(self, read: bool, local: LocalMemory, timeout: float) -> Future[None]:
         core = _runtime.core or _runtime.start()
-        address, size, keeper, _ = locate(local, read)
-        gpu, stream = HOST, 0
-        if type(keeper) is memoryview:
-            if may_skip_ticket(timeout) and core.Try(read, False, self._handle, address, size):
-                return Future()
-        elif _runtime.gpus and (gpu := ordinal_of(keeper)) != HOST:
-            stream = current_stream(gpu).cuda_stream
-        arguments = read, self._handle, address, size, backing_of(keeper), gpu, stream
-        future: Future[None] = begin(core.Transfer, timeout, arguments, keeper, None, "read" if read else "write")
+        tried = hot.locate_flat(local)  # hot.c has tried the tensors that it knows
+        address, size, keeper, _ = tried or locate(local, read)
+        gpu = ordinal_of(keeper) if _runtime.gpus else HOST
+        future: Future[None]
+        if (
+            not tried
+            and gpu == HOST
+            and may_skip_ticket(timeout)
+            and core.Try(read, False, self._handle, address, size)
+        ):
+            future = Future()
+        else:
+            stream = 0 if gpu == HOST else current_stream(gpu).cuda_stream
+            arguments = read, self._handle, address, size, backing_of(keeper), gpu, stream
+            future = begin(core.Transfer, timeout, arguments, keeper, None, "read" if read else "write")
         if type(keeper) is not memoryview:
             keep(future, guard, keeper, address, size)
             if read:

@@ -152,3 +152,25 @@ def test_quick_path_follows_a_tensor_whose_data_was_replaced(owner):
         earlier, tensor.data = tensor.data.zero_(), torch.zeros(16, dtype=torch.uint8)[8:]
         buffer.read_into(tensor).get()
         assert (bytes(tensor.tolist()), earlier.any()) == (read(buffer), False)
+
+
+def test_torch_that_the_native_code_does_not_know_has_the_same_checks(route, owner):
+    done = run_script(
+        f"""
+        import pytest, torch
+        torch.Tensor.__dlpack_c_exchange_api__ = None  # as in an older torch
+        buffer, local = RDMABuffer.from_bytes({owner.expose(8).to_bytes()!r}), torch.zeros(8, dtype=torch.uint8)
+        weights = StateDictBuffer({{"w": torch.tensor(list(pattern(8)), dtype=torch.uint8)}})
+        action = RDMAAction().read_remote(local, buffer)
+        for start in (lambda: buffer.read_into(local), action.submit, lambda: weights.read_into({{"w": local}})) * 3:
+            before = local.zero_()._version
+            start().get()
+            assert bytes(local.tolist()) == pattern(8) and local._version > before
+        local.untyped_storage().resize_(4)
+        with pytest.raises(ValueError, match="without storage"):
+            buffer.read_into(local)
+        print(monarch_rdma._hot.locate_flat(torch.zeros(1)))
+        """,
+        route,
+    )
+    assert done.stdout == "None\n"
