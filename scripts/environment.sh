@@ -3,6 +3,9 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
+# The Go tests of a model's gate, which the slow routes leave to the plain ones.
+gates='^Test(Ranks|Reader(That|Does|Is)|WriterThat|Digest|StreamHas|ModelService|ModelAllocates)'
+
 prepare() {
 	unset PYTHONDONTWRITEBYTECODE # modules are compiled as they are first imported, and kept
 	[[ -x .venv/bin/pip ]] || "${PYTHON:-python3}" -m venv .venv

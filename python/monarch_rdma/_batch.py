@@ -47,10 +47,11 @@ def add_tensor(
 ) -> None:
     """Adds a copy between a local tensor and a remote one. `indexes` is a dimension, our list, and the owner's."""
     local = describe(tensor, read)
-    how: How = "AddArray", read, as_document(local.layout)
+    layout = as_document(local.layout)
+    how: How = "AddArray", read, layout
     if indexes:
         dim = min(max(operator.index(indexes[0]), -(2**31)), 2**31)
-        how = "AddIndexed", read, as_document(local.layout), dim, index_list(indexes[1]), index_list(indexes[2])
+        how = "AddIndexed", read, layout, dim, index_list(indexes[1]), index_list(indexes[2])
     add(batch, how, handle, local.span, written_by(tensor, local) if read else None)
 
 

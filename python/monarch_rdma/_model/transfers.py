@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import time
 from collections import OrderedDict
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 
 from .._errors import ModelChangedError, RDMATimeoutError
 from .._future import Future, seconds
+from .._native import imported
 from .._steps import Steps, run_steps
 from . import outline
 from .contents import Contents
@@ -123,5 +123,5 @@ def _left(deadline: float) -> float:
 
 
 def _outside_inference_mode() -> AbstractContextManager[object]:
-    torch = sys.modules.get("torch")
+    torch = imported("torch")
     return torch.inference_mode(False) if torch and torch.is_inference_mode_enabled() else nullcontext()
