@@ -13,17 +13,21 @@ linters:
           deny:
             - {pkg: monarch_rdma/bindings, desc: it is the top layer}
             - {pkg: monarch_rdma/pkg/rdma, desc: only the bindings are above the API}
-            - {pkg: monarch_rdma/internal/session, desc: only the API is above model sessions}
+            - {pkg: monarch_rdma/internal/replica, desc: only the API is above replicas}
             - {pkg: monarch_rdma/internal/plan, desc: only the API starts transfers}
             - {pkg: monarch_rdma/internal/atomics, desc: only the API starts transfers}
+        sessions:
+          files: ["${base-path}/{internal,pkg}/**", "!$test", "!**/pkg/rdma/*", "!**/internal/replica/*"]
+          deny:
+            - {pkg: monarch_rdma/internal/session, desc: only replicas and the API are above model sessions}
         models:
-          files: ["${base-path}/{internal,pkg}/**", "!$test", "!**/pkg/rdma/*", "!**/internal/{session,model}/*"]
+          files: ["${base-path}/{internal,pkg}/**", "!$test", "!**/pkg/rdma/*", "!**/internal/{replica,session,model}/*"]
           deny:
             - {pkg: monarch_rdma/internal/model, desc: &models transfers know nothing of models}
             - {pkg: monarch_rdma/internal/shard, desc: *models}
             - {pkg: monarch_rdma/internal/gate, desc: *models}
         pure-logic:
-          files: ["**/internal/{model,shard,gate}/*", "!$test"]
+          files: ["**/internal/{model,shard,gate,chain,delta}/*", "!$test"]
           list-mode: lax
           allow: [monarch_rdma/internal/fault, monarch_rdma/internal/shard, monarch_rdma/internal/stride, monarch_rdma/internal/wire]
           deny:
@@ -31,7 +35,7 @@ linters:
             - {pkg: net, desc: *pure}
             - {pkg: os, desc: *pure}
         one-transfer:
-          files: ["${base-path}/{internal,pkg}/**", "!$test", "!**/pkg/rdma/*", "!**/internal/{session,plan,atomics}/*"]
+          files: ["${base-path}/{internal,pkg}/**", "!$test", "!**/pkg/rdma/*", "!**/internal/{session,elements,plan,atomics}/*"]
           deny:
             - {pkg: monarch_rdma/internal/claim, desc: &transfer only what starts a transfer may use its parts}
             - {pkg: monarch_rdma/internal/counter, desc: *transfer}
@@ -52,7 +56,7 @@ linters:
           files:
             - "${base-path}/internal/**"
             - "!$test"
-            - "!**/internal/{session,plan,atomics,claim,counter,route,stage,transfer,transport}/*"
+            - "!**/internal/{replica,session,elements,plan,atomics,claim,counter,route,stage,transfer,transport}/*"
           deny:
             - {pkg: monarch_rdma/internal/link, desc: &leaves a leaf imports only leaves}
             - {pkg: monarch_rdma/internal/region, desc: *leaves}

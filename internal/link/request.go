@@ -64,13 +64,15 @@ type Caller struct {
 }
 
 // NewCaller takes over a stream, and closes it when it ends.
-func NewCaller(s *Stream) *Caller {
+func NewCaller(s *Stream) *Caller { return newCaller(s, wire.MaxBody) }
+
+func newCaller(s *Stream, maxReply int) *Caller {
 	c := &Caller{stream: s, outbox: make(chan []byte), ended: make(chan struct{}), waiting: map[uint64]chan wire.Message{}}
 	panics.Go(c.send)
 	panics.Go(func() {
 		defer close(c.ended)
 		defer s.Abort() // leaves no port waiting, however many streams come and go
-		c.receive()
+		c.receive(maxReply)
 	})
 	return c
 }
@@ -137,9 +139,9 @@ func (c *Caller) send() {
 	}
 }
 
-func (c *Caller) receive() {
+func (c *Caller) receive(maxReply int) {
 	for {
-		reply, err := wire.ReadMessage(c.stream)
+		reply, err := wire.ReadLongMessage(c.stream, maxReply)
 		if err != nil {
 			return
 		}

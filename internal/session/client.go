@@ -4,84 +4,27 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync"
 	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 
-	"monarch_rdma/internal/fault"
-	"monarch_rdma/internal/flight"
 	"monarch_rdma/internal/link"
 	"monarch_rdma/internal/panics"
 	"monarch_rdma/internal/wire"
 )
 
 // Client is a holder's session with one owner: one stream, which all its reads share.
+// Closing it gives up every place.
 type Client struct {
+	*link.Client
 	peer      *link.Peer
-	dialing   flight.Flight
 	lastPlace atomic.Int64
-
-	mu     sync.Mutex
-	caller *link.Caller
-	closed bool
 }
 
 // NewClient connects nothing yet.
-func NewClient(peer *link.Peer) *Client { return &Client{peer: peer} }
-
-// Close ends the stream, and so gives up every place.
-func (c *Client) Close() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.closed = true
-	if c.caller != nil {
-		c.caller.Close()
-	}
-}
-
-func (c *Client) current() *link.Caller {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.caller != nil {
-		select {
-		case <-c.caller.Ended():
-			c.caller = nil
-		default:
-		}
-	}
-	return c.caller
-}
-
-func (c *Client) connect(ctx context.Context) (*link.Caller, error) {
-	if caller := c.current(); caller != nil {
-		return caller, nil
-	}
-	err := c.dialing.Do(ctx, func(ctx context.Context) error {
-		stream, err := c.peer.Dial(ctx, wire.ModelService, link.AnyPath)
-		if err != nil {
-			return err
-		}
-		current := c.current()
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		switch {
-		case c.closed:
-			stream.Close()
-			return fault.ErrClosed
-		case current != nil || c.caller != nil: // an abandoned dial got there first
-			stream.Close()
-		default:
-			c.caller = link.NewCaller(stream)
-		}
-		return nil
-	})
-	caller := c.current()
-	if err == nil && caller == nil {
-		err = link.ErrHungUp
-	}
-	return caller, err
+func NewClient(peer *link.Peer) *Client {
+	return &Client{Client: link.NewClient(peer, wire.ModelService, wire.MaxBody), peer: peer}
 }
 
 // errLostPlace means that the holder was evicted from a gate, or that what it was reading was
@@ -126,7 +69,7 @@ func askState(ctx context.Context, caller *link.Caller, method wire.Method, body
 
 // look returns the state of a gate, without taking a place there.
 func (c *Client) look(ctx context.Context, versions *wire.Range) (wire.GateState, error) {
-	caller, err := c.connect(ctx)
+	caller, err := c.Connect(ctx)
 	if err != nil {
 		return wire.GateState{}, err
 	}
@@ -138,7 +81,7 @@ const pagesAtOnce = 32
 
 // fetch returns a whole document. If it is replaced meanwhile, the error is errLostPlace.
 func (c *Client) fetch(ctx context.Context, request wire.Fetch, limit int64) ([]byte, error) {
-	caller, err := c.connect(ctx)
+	caller, err := c.Connect(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -194,7 +137,7 @@ func (c *Client) visit(ctx context.Context, versions *wire.Handle) (visit, error
 		v := &gateVisit{peer: c.peer, versions: versions.Range}
 		return v, v.dial(ctx)
 	}
-	caller, err := c.connect(ctx)
+	caller, err := c.Connect(ctx)
 	return &modelVisit{caller: caller, versions: versions.Range, place: c.lastPlace.Add(1)}, err
 }
 

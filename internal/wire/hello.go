@@ -30,6 +30,7 @@ const (
 	RelayService
 	IPCService
 	ModelService
+	BlockService
 )
 
 // HolderID is the secret name under which one holder calls one owner. It ties

@@ -32,13 +32,16 @@ func (m *Message) Append(b []byte) []byte {
 }
 
 // ReadMessage reads one message.
-func ReadMessage(from io.Reader) (Message, error) {
+func ReadMessage(from io.Reader) (Message, error) { return ReadLongMessage(from, MaxBody) }
+
+// ReadLongMessage reads one of a service whose bodies have a limit of their own.
+func ReadLongMessage(from io.Reader, limit int) (Message, error) {
 	var head [MessageHeadSize]byte
 	if _, err := io.ReadFull(from, head[:]); err != nil {
 		return Message{}, err
 	}
 	size := le.Uint32(head[4:])
-	if size > MaxBody {
+	if int64(size) > int64(limit) {
 		return Message{}, fmt.Errorf("%w: a message of %d bytes", ErrProtocol, size)
 	}
 	m := Message{head[0], le.Uint64(head[8:]), make([]byte, size)}
