@@ -26,10 +26,16 @@ type Visits struct {
 	all      []visit
 	// States has what each gate last said.
 	States []wire.GateState
+	// Snapshots has, while a reader is inside every gate, the copy that it has been let into at
+	// each. That is the zero value for a rank that serves its tensors themselves.
+	Snapshots []wire.Snapshot
+	// Context is for the work of a reader that is inside. It also ends if the reader is put out of a snapshot.
+	Context context.Context
 }
 
 func visitAll(ctx context.Context, gates []Gate, deadline time.Time) (*Visits, error) {
 	v := &Visits{gates: gates, deadline: deadline, all: make([]visit, len(gates)), States: make([]wire.GateState, len(gates))}
+	v.Snapshots, v.Context = make([]wire.Snapshot, len(gates)), ctx
 	return v, v.each(ctx, func(ctx context.Context, i int) (err error) {
 		v.all[i], err = gates[i].Client.visit(ctx, gates[i].Versions)
 		return err
