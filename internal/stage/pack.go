@@ -18,6 +18,27 @@ type strided struct {
 	view   stride.View
 }
 
+// Gather copies elements from a GPU, at most wire.StageSize bytes of them, and lends them
+// to use in row-major order.
+func Gather(gpu *cuda.Device, memory []byte, shape []int64, run int64, view stride.View, use func(dense []byte) error) error {
+	own := takeBuffer()
+	defer own.give()
+	if err := (strided{memory, gpu, shape, run, view}).transfer(own, false); err != nil {
+		return err
+	}
+	return use(own.bytes)
+}
+
+// Scatter is the reverse of [Gather]: what fill has written goes to the elements.
+func Scatter(gpu *cuda.Device, memory []byte, shape []int64, run int64, view stride.View, fill func(dense []byte) error) error {
+	own := takeBuffer()
+	defer own.give()
+	if err := fill(own.bytes); err != nil {
+		return err
+	}
+	return strided{memory, gpu, shape, run, view}.transfer(own, true)
+}
+
 // transfer copies between the elements and a stage, where they lie densely.
 func (s strided) transfer(stage *buffer, toMemory bool) error {
 	if s.gpu != nil {
