@@ -204,9 +204,13 @@ func involved(kind wire.Kind, t *wire.Tensor, choice Choice) (shards []*wire.Sha
 		}
 	}
 	if want := Elements(t.Shape); have != want {
-		return nil, invalid("this handle has only %d of the %d elements wanted: merge those of all ranks with StateDictBuffer.merge", have, want)
+		return nil, incomplete(have, want)
 	}
 	return shards, nil
+}
+
+func incomplete(have, want int64) error {
+	return invalid("this handle has only %d of the %d elements wanted: merge those of all ranks with StateDictBuffer.merge", have, want)
 }
 
 // pair matches a shard with its box of the local tensor, which along an indexed dim is all of it.

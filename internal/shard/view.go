@@ -114,7 +114,6 @@ func (p Pick) within(low, high int64) (first, count int64) {
 	} else if step < 0 { // mirror everything
 		start, step, low, high = -start, -step, 1-high, 1-low
 	}
-	stepsBelow := func(bound int64) int64 { return min((max(bound-start, 0)+step-1)/step, p.Count) }
-	first = stepsBelow(low)
-	return first, stepsBelow(high) - first
+	first = min(stepsBelow(low, start, step), p.Count)
+	return first, min(stepsBelow(high, start, step), p.Count) - first
 }
