@@ -19,6 +19,9 @@ func Span(start, end int64) Footprint { return Footprint{Start: start, End: end,
 
 // NewFootprint returns the bytes that a view with no table covers.
 func NewFootprint(shape []int64, run int64, v View) Footprint {
+	if slices.Contains(shape, 0) {
+		return Span(v.Offset, v.Offset)
+	}
 	f := Footprint{run: run}
 	f.Start, f.End, _ = v.Bounds(shape, run)
 	var dims []repeat
