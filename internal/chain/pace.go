@@ -1,0 +1,64 @@
+package chain
+
+import "time"
+
+const (
+	maxBatch  = 8 << 20
+	maxWindow = 64 << 20
+)
+
+// Pace sizes one member's batches and window, for one pull. The zero value is ready.
+type Pace struct {
+	arrived     int64
+	last        time.Duration // the latest arrival
+	bytes, span float64       // recent bytes, and the seconds that they took
+	roundTrip   time.Duration // the least seen
+}
+
+// Arrived notes that a batch is complete. The bytes are those of its blocks, even
+// if patches filled them.
+func (p *Pace) Arrived(now time.Duration, bytes int64) {
+	if bytes <= 0 {
+		return
+	}
+	// The first batch only starts the clock: it waited for the chain to fill.
+	if p.arrived > 0 {
+		memory := (50*time.Millisecond + 4*p.roundTrip).Seconds()
+		gap := min(max(now-p.last, 0).Seconds(), memory)
+		keep := memory / (memory + gap)
+		p.bytes = p.bytes*keep + float64(bytes)
+		p.span = p.span*keep + gap
+	}
+	p.arrived += bytes
+	p.last = now
+}
+
+// RoundTrip notes how long a request took to be answered. Only the least counts,
+// so leave out those that the source made wait.
+func (p *Pace) RoundTrip(d time.Duration) {
+	d = min(d, Silence)
+	if d > 0 && (p.roundTrip == 0 || d < p.roundTrip) {
+		p.roundTrip = d
+	}
+}
+
+// Limits returns the most bytes for a batch, up to 8 MiB, and for all batches in
+// flight, up to 64 MiB. Whatever they are, the caller allows one block to a batch
+// and two batches in flight.
+func (p *Pace) Limits(_ time.Duration, total, blockSize int64, members int, patches bool) (batch, window int64) {
+	rate := 0.0
+	if p.span > 0 {
+		rate = p.bytes / p.span
+	}
+	trip := p.roundTrip.Seconds()
+	// Every member adds a batch's time to the chain's, so a batch is a small share.
+	share := float64(total) / (32 * float64(max(members, 1)))
+	b := min(max(share, 2*rate*trip), rate*0.005, float64(p.arrived)/8)
+	b = max(b, float64(blockSize), 1)
+	if patches {
+		b *= 4
+	}
+	b = min(b, maxBatch)
+	w := min(rate*4*trip+min(rate*0.020, 2*share), float64(p.arrived))
+	return int64(b), int64(min(max(w, 2*b), maxWindow))
+}
