@@ -1,0 +1,59 @@
+"""The function mode that catches the ways to a tensor's data that do not pass through the dispatcher."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .boxes import TooManyPieces
+from .operators import map_tensors, tensors_in
+from .recorder import Recorder
+
+_METHODS = {
+    "values": "tolist __format__ __float__ __int__ __index__ __complex__",
+    "memory": "numpy __array__ __dlpack__ __deepcopy__ __reduce_ex__ apply_ map_ map2_ share_memory_",
+    "address": "data_ptr const_data_ptr untyped_storage storage",
+    "constructor": "new_tensor new",
+}
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_BYPASSES: dict[object, Any] = {
+    **{getattr(Tensor, name, None): how for how, names in _METHODS.items() for name in names.split()},
+    **dict.fromkeys([torch.tensor, torch.as_tensor, torch.asarray], "constructor"),
+    Tensor.__cuda_array_interface__.__get__: "memory",
+    _SET_DATA: "rebind",
+}
+
+
+class Bypasses(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (how := _BYPASSES.get(func)) is None:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        try:
+            return self._handle(how, func, args, kwargs or {})
+        except TooManyPieces:
+            self._recorder.stop()
+
+    def _handle(self, how: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            if how == "rebind":
+                if _place(args[0]) != _place(args[1]):
+                    self._recorder.rebind(args[0], [args[1]], lambda: func(*args))
+                return None
+            if how != "constructor":
+                args = map_tensors(self._recorder.reveal(tensors_in(args), how), args)
+            elif isinstance(data := args[-1] if args else None, (list, tuple)) and (tensors := tensors_in(data)):
+                args = (*args[:-1], map_tensors(self._recorder.reveal(tensors, "values"), data))
+        return func(*args, **kwargs)
+
+
+def _place(tensor: object) -> object:
+    if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
+        return object()
+    layout = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+    return tensor.untyped_storage(), layout
