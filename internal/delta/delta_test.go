@@ -77,6 +77,18 @@ func TestPatchIsExactAndSoIsItsLimit(t *testing.T) {
 	checkPatch(t, make([]byte, 9*page), append(make([]byte, 8*page), bytes.Repeat([]byte{1}, page)...), 1)
 }
 
+func TestPlainComparisonIsTheSame(t *testing.T) {
+	random := rand.New(rand.NewPCG(4, 4))
+	for _, share := range []float64{0, 0.001, 0.02, 0.5, 1} {
+		for _, width := range []int{1, 2, 4, 8} {
+			old, updated := blocks(random, page, width, share)
+			a, b := pageAt(old, 0), pageAt(updated, 0)
+			var got, want offsets
+			assert.Equal(t, want[:compare(&want, a, b, width)], got[:comparePlainly(&got, a, b, width)])
+		}
+	}
+}
+
 const golden = "\x00\x01\x02" + "\x00\x00\x80" + "\xfe\x03\x00" + "\xff\x00\x04\x05" + "\xff\xac\x02\x06\x07"
 
 func TestGoldenPatch(t *testing.T) {
@@ -178,9 +190,10 @@ func FuzzApply(f *testing.F) {
 const benchmarkSize, blockSize = 256 << 20, 1 << 20
 
 // againstMemcpy times f on each block of memory far larger than the caches, by turns with a copy.
+// It reports the best round of each.
 func againstMemcpy(b *testing.B, src []byte, f func(at int)) {
 	dst := slices.Clone(src)
-	var copying, running time.Duration
+	copying, running := time.Hour, time.Hour
 	for b.Loop() {
 		start := time.Now()
 		for at := 0; at < len(src); at += blockSize {
@@ -190,10 +203,10 @@ func againstMemcpy(b *testing.B, src []byte, f func(at int)) {
 		for at := 0; at < len(src); at += blockSize {
 			f(at)
 		}
-		copying, running = copying+copied.Sub(start), running+time.Since(copied)
+		copying, running = min(copying, copied.Sub(start)), min(running, time.Since(copied))
 	}
 	b.ReportMetric(0, "ns/op")
-	b.ReportMetric(float64(b.N*len(src))/float64(running), "GB/s")
+	b.ReportMetric(float64(len(src))/float64(running), "GB/s")
 	b.ReportMetric(float64(copying)/float64(running), "x-memcpy")
 }
 
