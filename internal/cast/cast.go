@@ -28,7 +28,7 @@ var types = [...]struct {
 	// Each takes slices with equally many elements.
 	toFloat32, fromFloat32 func(dst, src []byte)
 }{
-	Float64:  {"float64", 8, narrowFloat64, widenToFloat64},
+	Float64:  {"float64", 8, narrowToFloat32, widenToFloat64},
 	Float32:  {"float32", 4, nil, nil},
 	Float16:  {"float16", 2, quickest(widenFloat16, widenFloat16Groups, 4, 2), quickest(narrowToFloat16, narrowToFloat16Groups, 2, 4)},
 	BFloat16: {"bfloat16", 2, quickest(widenBFloat16, widenBFloat16Groups, 4, 2), quickest(narrowToBFloat16, narrowToBFloat16Groups, 2, 4)},
@@ -67,7 +67,7 @@ func (t Type) String() string {
 // not overlap it. Neither has to be aligned. If the types are equal, or one is None, it
 // copies the bytes.
 //
-// It rounds to nearest, ties to even, and by way of float32. A NaN keeps its sign and the
+// It rounds once, to nearest, with ties to even. A NaN keeps its sign and the
 // top of its payload, and gets the quiet bit only if nothing else is left. So narrowing
 // undoes widening, for every value.
 func Slice(dst []byte, to Type, src []byte, from Type) {
@@ -82,6 +82,10 @@ func Slice(dst []byte, to Type, src []byte, from Type) {
 		types[from].toFloat32(dst, src)
 	case from == Float32:
 		types[to].fromFloat32(dst, src)
+	case from == Float64 && to == Float16:
+		narrowFloat64To16Bits(dst, src, f16)
+	case from == Float64:
+		narrowFloat64To16Bits(dst, src, bf16)
 	default:
 		throughFloat32(dst, to, src, from)
 	}
@@ -91,6 +95,7 @@ const step = 2048 // elements, which stay in the first cache
 
 var float32s = sync.Pool{New: func() any { return new([4 * step]byte) }}
 
+// throughFloat32 is for sources that float32 holds exactly.
 func throughFloat32(dst []byte, to Type, src []byte, from Type) {
 	between := float32s.Get().(*[4 * step]byte)
 	defer float32s.Put(between)

@@ -67,7 +67,9 @@ func samples(t Type) (values []uint64) {
 	}
 	f, random := formats[t], rand.New(rand.NewPCG(1, 2))
 	for exponent := range uint64(1 << f.exponent) {
-		if t == Float64 && exponent > 1 && exponent < 2046 && (exponent < 1023-160 || exponent > 1023+130) {
+		// Only the ends of each type's range differ from the middle.
+		power := int(exponent) - f.bias()
+		if !slices.ContainsFunc([]int{-1023, -150, -143, -136, -129, -24, -17, 0, 15, 127, 1023}, func(end int) bool { return max(power-end, end-power) <= 3 }) {
 			continue
 		}
 		for bit := range f.fraction + 1 {
@@ -82,14 +84,14 @@ func samples(t Type) (values []uint64) {
 	return values
 }
 
-func TestEveryPairRoundsToNearestEvenByWayOfFloat32(t *testing.T) {
+func TestEveryPairRoundsOnceToNearestEven(t *testing.T) {
 	for from := range formats {
 		values := samples(from)
 		for to := range formats {
 			for i, y := range converted(t, values, to, from) {
 				got, want := valueOf(y, to), valueOf(values[i], from)
 				if to != from {
-					want = nearest(nearest(want, Float32), to)
+					want = nearest(want, to)
 				}
 				if math.Float64bits(got) != math.Float64bits(want) && (!math.IsNaN(got) || !math.IsNaN(want)) {
 					t.Fatalf("%v %#x became %v %#x, which is %g and not %g", from, values[i], to, y, got, want)

@@ -105,7 +105,7 @@ func widenToFloat64(dst, src []byte) {
 	}
 }
 
-func narrowFloat64(dst, src []byte) {
+func narrowToFloat32(dst, src []byte) {
 	for i := range len(src) / 8 {
 		x := le.Uint64(src[8*i : 8*i+8])
 		size := x&^(1<<63) - (1023-127)<<52
@@ -114,5 +114,12 @@ func narrowFloat64(dst, src []byte) {
 			y = convert(x, f32, f64)
 		}
 		le.PutUint32(dst[4*i:4*i+4], uint32(y))
+	}
+}
+
+// narrowFloat64To16Bits does not go through float32, which would round twice.
+func narrowFloat64To16Bits(dst, src []byte, to format) {
+	for i := range len(src) / 8 {
+		le.PutUint16(dst[2*i:2*i+2], uint16(convert(le.Uint64(src[8*i:8*i+8]), to, f64)))
 	}
 }
