@@ -3,6 +3,7 @@ package elements
 import (
 	"cmp"
 	"sync"
+	"unsafe"
 
 	"monarch_rdma/internal/cast"
 	"monarch_rdma/internal/cuda"
@@ -20,6 +21,8 @@ type batch struct {
 	long bool // the destinations are too much to stay in the cache
 	gpu  *cuda.Device
 	kept []flatCopy
+
+	readable, writable lastPage
 }
 
 type flatCopy struct{ dst, src []byte }
@@ -39,7 +42,7 @@ func (b *batch) add(j *Job) error {
 	size, indirect := int64(wire.StageSize), throughStage
 	if j.To.GPU == nil && j.From.GPU == nil {
 		if !j.casts() {
-			return touch(j.To.span(j.Shape), j.From.span(j.Shape), func() {
+			return b.touch(j.To.span(j.Shape), j.From.span(j.Shape), func() {
 				stride.Copy(j.Shape, j.To.ItemSize, j.To.Memory, j.To.layout(), j.From.Memory, j.From.layout())
 			})
 		}
@@ -67,7 +70,7 @@ func (b *batch) addFlat(j *Job) (done bool, err error) {
 		return false, nil
 	case gpu == nil:
 		usermem.Populate(dst)
-		return true, touch(dst, src, func() {
+		return true, b.touch(dst, src, func() {
 			if j.casts() {
 				cast.Slice(dst, j.To.Type, src, j.From.Type)
 			} else {
@@ -76,7 +79,7 @@ func (b *batch) addFlat(j *Job) (done bool, err error) {
 		})
 	case j.casts() || j.From.GPU != nil && j.From.GPU != gpu:
 		return false, nil
-	case j.To.GPU == nil && !usermem.Usable(dst, true), j.From.GPU == nil && !usermem.Usable(src, false):
+	case j.To.GPU == nil && !b.writable.usable(dst, true), j.From.GPU == nil && !b.readable.usable(src, false):
 		return true, transport.ErrLocalMemory
 	}
 	if gpu != b.gpu {
@@ -100,11 +103,30 @@ func (b *batch) flush() error {
 }
 
 // touch runs f, which writes to dst and reads src.
-func touch(dst, src []byte, f func()) error {
-	if !usermem.Usable(src, false) || usermem.Touch(dst, true, f) != nil {
+func (b *batch) touch(dst, src []byte, f func()) error {
+	if !b.readable.usable(src, false) || !b.writable.usable(dst, true) || usermem.TouchUsable(f) != nil {
 		return transport.ErrLocalMemory
 	}
 	return nil
+}
+
+// lastPage is the page that was last found usable. Tiny tensors share pages, and
+// asking the kernel costs more than copying one.
+type lastPage uintptr
+
+const pageSize = 4096
+
+func (p *lastPage) usable(memory []byte, write bool) bool {
+	start := uintptr(unsafe.Pointer(&memory[0]))
+	first, last := lastPage(start/pageSize), lastPage((start+uintptr(len(memory))-1)/pageSize)
+	if *p != 0 && first == *p && last == *p {
+		return true
+	}
+	ok := usermem.Usable(memory, write)
+	if ok {
+		*p = last
+	}
+	return ok
 }
 
 // throughStage moves one side that is on a GPU to or from a stage, and does the rest of the job there.

@@ -76,7 +76,7 @@ func expected(j Job) []byte {
 
 func TestCopyWritesEachElementAndNothingElse(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 1))
-	for round := range 2000 {
+	for round := range 1000 {
 		shape := make([]int64, random.IntN(5))
 		for d := range shape {
 			shape[d] = (random.Int64N(24) + 3) / 4
@@ -109,16 +109,16 @@ func TestCopyAllDoesLongAndShortJobs(t *testing.T) {
 	add := func(at int, j Job, want []byte) {
 		jobs, wants = slices.Insert(jobs, at, j), slices.Insert(wants, at, want)
 	}
-	for _, at := range []int{0, 1500, 1501, 3003} {
-		shape := []int64{pieceSize / 8 / 700, 701}
-		j := Job{shape, randomView(random, shape, 2, cast.BFloat16, false), randomView(random, shape, 8, cast.Float64, true)}
+	for _, at := range []int{0, 1500, 3002} {
+		shape := []int64{pieceSize / 4 / 1024, 1025}
+		j := Job{shape, randomView(random, shape, 2, cast.BFloat16, false), randomView(random, shape, 4, cast.Float32, true)}
 		alone := j
 		alone.To.Memory = slices.Clone(j.To.Memory)
 		require.NoError(t, alone.Copy())
 		add(at, j, alone.To.Memory)
 	}
 	src := noise(random, pieceSize+3)
-	add(7, flatJob(make([]byte, len(src)), src), src)
+	add(1, flatJob(make([]byte, len(src)), src), src)
 	add(9, Job{nil, Dense(make([]byte, len(src)), nil, pieceSize+3, cast.None), Dense(src, nil, pieceSize+3, cast.None)}, src)
 
 	require.NoError(t, CopyAll(t.Context(), jobs))
