@@ -5,6 +5,11 @@ import "time"
 const (
 	maxBatch  = 8 << 20
 	maxWindow = 64 << 20
+
+	shortestBatch = 200 * time.Microsecond
+	longestBatch  = 5 * time.Millisecond
+	slack         = 20 * time.Millisecond
+	slackBatches  = 16
 )
 
 // Pace sizes one member's batches and window, for one pull. The zero value is ready.
@@ -50,15 +55,17 @@ func (p *Pace) Limits(_ time.Duration, total, blockSize int64, members int, patc
 	if p.span > 0 {
 		rate = p.bytes / p.span
 	}
-	trip := p.roundTrip.Seconds()
-	// Every member adds a batch's time to the chain's, so a batch is a small share.
-	share := float64(total) / (32 * float64(max(members, 1)))
-	b := min(max(share, 2*rate*trip), rate*0.005, float64(p.arrived)/8)
+	// Every member delays the chain by a few batches' time, so a batch is a small share
+	// of the whole. It still lasts long enough to be worth its messages.
+	share := float64(total) / (128 * float64(max(members, 1)))
+	b := min(max(share, rate*shortestBatch.Seconds()), rate*longestBatch.Seconds(), float64(p.arrived)/8)
 	b = max(b, float64(blockSize), 1)
 	if patches {
 		b *= 4
 	}
 	b = min(b, maxBatch)
-	w := min(rate*4*trip+min(rate*0.020, 2*share), float64(p.arrived))
+	// Beyond the round trips, the window covers hashing and queues. It starts slowly.
+	w := rate*4*p.roundTrip.Seconds() + min(rate*slack.Seconds(), slackBatches*b)
+	w = min(w, float64(p.arrived))
 	return int64(b), int64(min(max(w, 2*b), maxWindow))
 }

@@ -1,6 +1,7 @@
 package chain
 
 import (
+	"cmp"
 	"slices"
 	"time"
 )
@@ -52,18 +53,24 @@ func (s *Schedule) judge(m *member) {
 	if g == nil || g.local || g.gateway != m || !m.meter.sample(s.now, m.Report, r.reference()) {
 		return
 	}
-	if s.probe(g) || m.meter.samples < 2 {
+	if s.probe(g) {
 		return
 	}
-	rates := m.meter.rates
+	rates, source := m.meter.rates, g.prev[inLayout]
 	if !slices.ContainsFunc(m.sources, func(source *member) bool { return source.Host == m.Host }) {
 		r.best = max(r.best, min(rates[0], rates[1]))
-		s.rate = r.best
+		s.rate = cmp.Or(r.best, s.rate)
 	}
-	if m.Starved || max(rates[0], rates[1])*slowFactor >= r.reference() || s.now < r.nextMove {
+	// It takes two slow samples to suspect a link, and one to confirm a suspicion.
+	suspect := g.slowIn > 0 || source != nil && source.slowOut > 0
+	slow := max(rates[0], rates[1])*slowFactor < r.reference() && (m.meter.samples >= 2 || suspect)
+	// With one source of its own layout, that source's lead says more: Starved is as
+	// old as the latest reply, which on a slow link is long ago.
+	starved := m.Starved && (source == nil || len(m.sources) > 1)
+	if !slow || starved || s.now < r.nextMove {
 		return
 	}
-	switch source := g.prev[inLayout]; {
+	switch {
 	case source == nil:
 		s.slowHead(g)
 	case float64(source.gateway.Done-m.Done) > r.reference()*Interval.Seconds()/2 || source.gateway.finished():
@@ -81,6 +88,8 @@ func (s *Schedule) probe(g *group) bool {
 		return false
 	}
 	r.probed = true
+	// Its successor may be the slow one. Halving allows for the link's first burst.
+	r.best = max(r.best, m.meter.rates[0]/2)
 	s.move(g)
 	return true
 }
@@ -110,13 +119,10 @@ func (s *Schedule) slowLink(from, to *group) {
 	switch {
 	case to.slowIn <= 2 && (from.gateway.finished() || from.slowOut >= 2):
 		s.move(from)
-	case to.slowIn == 1:
-		// Moving both frees the rest at once. The sender goes last: it is ahead, so it
-		// can afford to wait while the receiver is tried with another source.
-		s.move(to)
-		s.move(from)
 	case holdsUp(to):
 		s.move(to)
+	case to.slowIn == 1: // at the end already, so only this gives it another source
+		s.move(from)
 	}
 }
 
