@@ -6,7 +6,7 @@ const (
 	maxBatch  = 8 << 20
 	maxWindow = 64 << 20
 
-	shortestBatch = 200 * time.Microsecond
+	shortestBatch = 150 * time.Microsecond
 	longestBatch  = 5 * time.Millisecond
 	slack         = 20 * time.Millisecond
 	slackBatches  = 16

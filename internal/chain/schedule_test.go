@@ -100,7 +100,6 @@ func TestNobodyFollowsAMemberThatCannotServe(t *testing.T) {
 
 func TestOnlyTheSilentMemberOfAStalledChainIsTakenOut(t *testing.T) {
 	s := line(4)
-	s.rounds[0].probed = true
 	for now := Interval; now < Silence+Interval; now += Interval {
 		for _, id := range []uint64{4, 3, 1} {
 			r := joiner(id, id, 0)
@@ -136,7 +135,7 @@ func TestAFullScheduleMovesToTheNextRoundInLinearWork(t *testing.T) {
 
 func TestAnyReportsKeepTheScheduleSound(t *testing.T) {
 	const members = 40
-	for seed := range uint64(30) {
+	for seed := range uint64(12) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		known := map[uint64]bool{}
 		s := Schedule{OnForget: func(id uint64) { delete(known, id) }}

@@ -80,17 +80,19 @@ func (s *Schedule) judge(m *member) {
 }
 
 // probe replaces the head once, early in the first round. A head that is slow from
-// the start sets everybody's rate, so nothing else would show it.
+// the start sets everybody's rate, so nothing else would show it. It waits until g,
+// the second, has caught up: the owner sends again whatever the head is ahead by.
 func (s *Schedule) probe(g *group) bool {
-	m := g.gateway
+	m, head := g.gateway, g.prev[inLayout]
 	r := m.round
-	if r.probed || r.inherited > 0 || len(m.sources) > 0 || m.Done > m.Total/4 || !holdsUp(g) {
+	if r.probed || r.inherited > 0 || head == nil || len(head.gateway.sources) > 0 {
+		return false
+	}
+	if !m.Starved || m.Done > m.Total/4 || head.gateway.Done-m.Done > m.Total/64 {
 		return false
 	}
 	r.probed = true
-	// Its successor may be the slow one. Halving allows for the link's first burst.
-	r.best = max(r.best, m.meter.rates[0]/2)
-	s.move(g)
+	s.move(head)
 	return true
 }
 
