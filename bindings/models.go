@@ -132,13 +132,9 @@ func Unmatched(id int64, keys string) (string, error) {
 // generation is not negative, the list was made for that one of the tables, and the plan is fixed.
 func PlanModel(id int64, read, strict bool, generation int64, arrays string) (int64, error) {
 	return number(func() (int64, error) {
-		all, err := parse[[]array](arrays)
+		named, err := parseArrays(arrays)
 		if err != nil {
 			return 0, err
-		}
-		named := make([]rdma.Named[rdma.Array], len(all))
-		for i := range all {
-			named[i] = rdma.Named[rdma.Array]{Key: all[i].Key, Value: all[i].array()}
 		}
 		s := object[*session](id)
 		plan := s.PlanWrite

@@ -24,6 +24,19 @@ func (a *array) array() rdma.Array {
 	}
 }
 
+// parseArrays takes a list of arrays, or null.
+func parseArrays(text string) ([]rdma.Named[rdma.Array], error) {
+	all, err := parse[[]array](text)
+	if all == nil {
+		return nil, err
+	}
+	named := make([]rdma.Named[rdma.Array], len(all))
+	for i := range all {
+		named[i] = rdma.Named[rdma.Array]{Key: all[i].Key, Value: all[i].array()}
+	}
+	return named, err
+}
+
 // layouts is those that have been parsed, since a program uses few and JSON is slow. The GIL guards it.
 var layouts = map[string]array{}
 

@@ -58,7 +58,7 @@ type Listener struct {
 // Listen opens a listener under a new identity, and starts serving.
 func Listen(b Binding, services map[wire.Service]Service) (*Listener, error) {
 	l := &Listener{
-		owner:    &wire.Owner{Site: here(), PID: uint32(os.Getpid()), Host: hostname(), Encrypts: b.Encrypt},
+		owner:    &wire.Owner{Site: Here(), PID: uint32(os.Getpid()), Host: hostname(), Encrypts: b.Encrypt},
 		services: services,
 		budget:   newBudget(),
 		fenced:   map[wire.HolderID]map[*Stream]chan struct{}{},

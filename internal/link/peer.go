@@ -40,7 +40,7 @@ type Peer struct {
 
 // NewPeer connects nothing yet.
 func NewPeer(owner *wire.Owner, encrypt bool) *Peer {
-	p := &Peer{Owner: owner, Encrypts: encrypt || owner.Encrypts, site: here()}
+	p := &Peer{Owner: owner, Encrypts: encrypt || owner.Encrypts, site: Here()}
 	_, _ = rand.Read(p.id[:]) // never fails
 	return p
 }

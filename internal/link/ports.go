@@ -96,7 +96,7 @@ func (p *tcpPorts) follow(ctx context.Context, serve func(*sock.Socket)) {
 			}
 		}
 		// Another of the program's threads may have opened the listener from a namespace of its own.
-		if here().Network == p.owner.Load().Site.Network {
+		if Here().Network == p.owner.Load().Site.Network {
 			_ = p.update(ctx, all, serve) // update logs its own failures
 		}
 		// Where containers come and go all the time, this must not take a core.

@@ -13,8 +13,8 @@ import (
 	"monarch_rdma/internal/wire"
 )
 
-// here returns this process's site. Without /proc it rests on the host's name.
-func here() wire.Site {
+// Here returns this process's site. Without /proc it rests on the host's name.
+func Here() wire.Site {
 	identity, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	if err != nil {
 		identity = []byte(hostname())

@@ -18,9 +18,10 @@ import (
 // ownerLink is all of a manager's connections to one owner.
 type ownerLink struct {
 	*link.Peer
-	blocks  *plan.Owner
-	atomics *atomics.Client
-	models  *session.Client
+	blocks       *plan.Owner
+	atomics      *atomics.Client
+	models       *session.Client
+	blockService *link.Client
 }
 
 // newLink connects nothing yet. With quiet, its choices of route are not logged.
@@ -33,13 +34,17 @@ func (m *Manager) newLink(owner *wire.Owner, quiet bool) *ownerLink {
 		}
 		return nil
 	}
-	return &ownerLink{peer, blocks, atomics.NewClient(blocks.Routes, m.atomicPaths, ownCounters), session.NewClient(peer)}
+	return &ownerLink{
+		peer, blocks, atomics.NewClient(blocks.Routes, m.atomicPaths, ownCounters), session.NewClient(peer),
+		link.NewClient(peer, wire.BlockService, wire.MaxBlockReply),
+	}
 }
 
 func (l *ownerLink) close() {
 	l.blocks.Close()
 	l.atomics.Close()
 	l.models.Close()
+	l.blockService.Close()
 	l.Close()
 }
 
@@ -80,19 +85,24 @@ func (m *Manager) Transport(ctx context.Context, b Buffer) (string, error) {
 	if b.handle.Owner == nil {
 		return "", errZeroBuffer
 	}
-	hosts, c := m.link(b.handle.Owner).blocks.Routes, route.Choice{Offers: b.handle.Offers, Allowed: m.routes()}
+	chosen, err := m.route(ctx, &b.handle)
+	if err != nil {
+		return "", err
+	}
+	return chosen.String(), nil
+}
+
+func (m *Manager) route(ctx context.Context, h *wire.Handle) (wire.Routes, error) {
+	hosts, c := m.link(h.Owner).blocks.Routes, route.Choice{Offers: h.Offers, Allowed: m.routes()}
 	table := hosts
-	if b.handle.GPU != 0 {
-		table = hosts.Between(transport.GPUs{Local: cuda.First().Number(), Remote: b.handle.GPU})
+	if h.GPU != 0 {
+		table = hosts.Between(transport.GPUs{Local: cuda.First().Number(), Remote: h.GPU})
 	}
 	chosen, _, err := table.Connect(ctx, c)
 	if chosen == wire.Staged { // whose copies go between the hosts
 		chosen, _, err = hosts.Connect(ctx, c)
 	}
-	if err != nil {
-		return "", err
-	}
-	return chosen.String(), nil
+	return chosen, err
 }
 
 // StartConnect makes ready the route to a buffer, so that a first transfer

@@ -10,6 +10,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"monarch_rdma/internal/replica"
 	"monarch_rdma/internal/route"
 	"monarch_rdma/internal/transfer"
 	"monarch_rdma/pkg/verbs"
@@ -24,6 +25,7 @@ type Manager struct {
 	verbs        *verbs.Host
 	router       route.Router
 	transfers    transfer.Registry
+	replicas     replica.Stats
 	links        sync.Map                  // wire.Instance to *ownerLink
 	lastLink     atomic.Pointer[ownerLink] // spares a look-up when one owner is used again and again
 	seed         uint32                    // decides which of a shard's replicas it reads

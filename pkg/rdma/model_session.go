@@ -120,17 +120,21 @@ func (p *ModelPlan) Release() { p.plan.Release() }
 
 // Run returns the version that it has read or made. It logs what [ModelTransfer.Warnings] would give.
 func (p *ModelPlan) Run(ctx context.Context) (int64, error) {
+	return p.session.manager.runModel(ctx, p.Start)
+}
+
+func (m *Manager) runModel(ctx context.Context, start func(time.Duration) (*ModelTransfer, error)) (int64, error) {
 	timeout := NoTimeout
 	if deadline, ok := ctx.Deadline(); ok { // which the owners need to know
 		timeout = max(time.Until(deadline), 1)
 	}
-	t, err := p.Start(timeout)
+	t, err := start(timeout)
 	if err != nil {
 		return 0, err
 	}
 	err = t.Wait(ctx)
 	for _, warning := range t.Warnings() { // even after a failure, since they will not come again
-		p.session.manager.log(slog.LevelWarn, "%s", warning)
+		m.log(slog.LevelWarn, "%s", warning)
 	}
 	if err != nil {
 		return 0, err
@@ -138,7 +142,7 @@ func (p *ModelPlan) Run(ctx context.Context) (int64, error) {
 	return t.Value(), nil
 }
 
-// ModelTransfer is a run of a [ModelPlan]. Its Value is the version.
+// ModelTransfer is a run of a [ModelPlan], or a [Replica]'s pull or fetch. Its Value is the version.
 type ModelTransfer struct {
 	*Transfer
 	result session.Result
@@ -161,7 +165,7 @@ func (p *ModelPlan) Start(timeout time.Duration) (t *ModelTransfer, err error) {
 
 // Model returns the tables and outlines of the version, once the transfer has succeeded.
 func (t *ModelTransfer) Model() Model {
-	if !t.Ended() || t.Err() != nil {
+	if !t.Ended() || t.Err() != nil || t.result.View == nil {
 		return Model{}
 	}
 	return modelOf(t.result.View)

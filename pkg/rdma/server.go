@@ -9,6 +9,7 @@ import (
 	"monarch_rdma/internal/fault"
 	"monarch_rdma/internal/link"
 	"monarch_rdma/internal/region"
+	"monarch_rdma/internal/replica"
 	"monarch_rdma/internal/session"
 	"monarch_rdma/internal/stage"
 	"monarch_rdma/internal/wire"
@@ -25,6 +26,7 @@ type server struct {
 	counters *counter.Server
 	stages   *stage.Server
 	models   *session.Server
+	blocks   *replica.Server
 	routes   wire.Routes // those that it can serve
 	closers  []func()
 	closing  sync.Once
@@ -54,6 +56,7 @@ func (m *Manager) serve() (*server, error) {
 	s := &server{regions: region.NewTable()}
 	s.counters = counter.NewServer(s.regions)
 	s.models = session.NewServer(s.regions, s.counters)
+	s.blocks = replica.NewServer(s.regions, func() bool { return m.routes()&wire.TCP != 0 }, m.log)
 	s.stages = stage.NewServer(s.regions, func() wire.Routes { return s.routes & m.routes() &^ (wire.Mapped | wire.IPC) })
 	services := map[wire.Service]link.Service{
 		wire.ControlService: link.Control(map[wire.Method]link.Handler{
@@ -69,6 +72,7 @@ func (m *Manager) serve() (*server, error) {
 	}
 	add(0, wire.CounterService, s.counters)
 	add(0, wire.ModelService, s.models)
+	add(0, wire.BlockService, s.blocks)
 	add(wire.TCP, wire.TCPService, tcp.NewServer(s.regions, wire.TCP, func() bool { return !m.settings.Load().DisableTCPFallback }))
 	add(wire.Relay, wire.RelayService, tcp.NewServer(s.regions, wire.Relay, func() bool { return true }))
 	add(wire.Verbs, wire.VerbsService, verbs.NewServer(m.verbs, s.regions, func() bool { return m.routes()&wire.Verbs != 0 }))

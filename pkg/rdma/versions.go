@@ -156,10 +156,7 @@ func (a *Action) startVersioned(operation string, timeout time.Duration, version
 func (a *Action) startGated(operation string, owner *wire.Owner, timeout time.Duration,
 	f func(ctx context.Context, deadline time.Time) (version int64, _ error),
 ) (*Transfer, error) {
-	var deadline time.Time
-	if timeout < NoTimeout/2 {
-		deadline = time.Now().Add(timeout + deadlineSlack)
-	}
+	deadline := deadlineAfter(timeout)
 	a.mu.Lock()
 	marks := a.pendingMarks()
 	a.mu.Unlock()
@@ -167,6 +164,14 @@ func (a *Action) startGated(operation string, owner *wire.Owner, timeout time.Du
 		awaitMarks(ctx, marks) // before entering the gates, so that nobody waits for this
 		return f(ctx, deadline)
 	})
+}
+
+// deadlineAfter returns when the owners may put a holder out, or zero for never.
+func deadlineAfter(timeout time.Duration) time.Time {
+	if timeout >= NoTimeout/2 {
+		return time.Time{}
+	}
+	return time.Now().Add(timeout + deadlineSlack)
 }
 
 // deadlineSlack lets a holder that is running time out by itself, before an owner puts it out.

@@ -32,6 +32,7 @@ from ._errors import (
 from ._future import Future
 from ._local.sharded import TensorShard
 from ._publish import lookup, publish
+from ._replica import Replica
 from ._settings import configure, configured
 from ._shared import shared_bytes, shared_empty
 from ._signal import RDMASignal
@@ -53,6 +54,7 @@ __all__ = [
     "RDMATimeoutError",
     "RDMAUnavailableError",
     "RDMAWriteTransferWarning",
+    "Replica",
     "StateDictBuffer",
     "TensorBuffer",
     "TensorShard",

@@ -50,10 +50,10 @@ class Loader:
                 continue
             if self.ours.kinds.get(key) == kind:
                 wrapper = self.ours.wrappers[key]
-                parts = Flat(wrapper if self._copies(key) else _twin(wrapper), key + ".", inside=True)
+                parts = Flat(wrapper if self.copies(key) else _twin(wrapper), key + ".", inside=True)
                 self._chosen |= parts.wrappers
                 tensors |= parts.tensors
-            elif not self._copies(key):
+            elif not self.copies(key):
                 problems[key] = f"the owner has {kind}, and there is no tensor like that here to fill"
         for key in theirs.tensors:
             try:
@@ -67,13 +67,17 @@ class Loader:
     def load(self, tree: Any, strict: bool) -> None:
         self.target.load_state_dict(fill(tree, self.prefix, self._chosen, self.state))
 
-    def _copies(self, key: str) -> bool:
+    def is_only_its_tensors(self) -> bool:
+        """Whether filling its own tensors is all that `load_state_dict` would do."""
+        return False
+
+    def copies(self, key: str) -> bool:
         """Whether `load_state_dict` only copies what is at a key, and refuses what does not fit there."""
         return False
 
     def _destination(self, key: str, entry: Entry) -> Any:
         ours = self.ours.tensors.get(key)
-        return _empty_like(ours, entry) if _has_shape(ours, entry) else empty(*entry)
+        return empty_like(ours, entry) if _has_shape(ours, entry) else empty(*entry)
 
 
 class OptimizerLoader(Loader):
@@ -98,10 +102,10 @@ class OptimizerLoader(Loader):
         if parameter is None:
             return super()._destination(key, entry)
         if _has_shape(ours, entry):
-            return ours if self._in_place and _dtype_of(ours) == entry.dtype else _empty_like(ours, entry)
+            return ours if self._in_place and _dtype_of(ours) == entry.dtype else empty_like(ours, entry)
         # Before its first step, an optimizer's state is to lie as its parameters do: on a GPU, or sharded.
         if entry.shape and _has_shape(parameter, entry):
-            return _empty_like(parameter, entry)
+            return empty_like(parameter, entry)
         return empty(entry.shape, entry.dtype, False)
 
 
@@ -114,28 +118,27 @@ class ModuleLoader(Loader):
         self._has_hooks = False
         self._find_custom(target, prefix)
 
-    def _is_only_its_tensors(self) -> bool:
-        """Whether filling its own tensors is all that `load_state_dict` would do."""
+    def is_only_its_tensors(self) -> bool:
         ours, torch = self.ours, imported("torch")
         plain = not (self._custom or self._has_hooks or self._stand_ins or ours.values or ours.wrappers)
         return (
             plain
             and len(ours.nodes) == 1
-            and all(type(t) is torch.Tensor and self._copies(key) for key, t in ours.tensors.items())
+            and all(type(t) is torch.Tensor and self.copies(key) for key, t in ours.tensors.items())
         )
 
     def choose(self, theirs: Flat, table: dict[str, Entry], strict: bool, problems: dict[str, str]) -> dict[str, Any]:
-        problems |= {key: text for key, text in mismatches(self.ours, theirs, strict).items() if self._copies(key)}
+        problems |= {key: text for key, text in mismatches(self.ours, theirs, strict).items() if self.copies(key)}
         tensors = super().choose(theirs, table, strict, problems)
         if strict:  # for Go to report
-            tensors |= {key: t for key, t in self.ours.tensors.items() if key not in table and self._copies(key)}
+            tensors |= {key: t for key, t in self.ours.tensors.items() if key not in table and self.copies(key)}
             ours = _extra_states(self.ours)
             for key in filter(self._is_standard, ours ^ _extra_states(theirs)):
                 problems[key] = "missing in the owner" if key in ours else "missing here"
         return tensors
 
     def load(self, tree: Any, strict: bool) -> None:
-        if self._is_only_its_tensors():
+        if self.is_only_its_tensors():
             return
         state: Any = OrderedDict()
         self._flatten(tree, self.prefix, state)
@@ -160,7 +163,7 @@ class ModuleLoader(Loader):
     def _is_entry(self, key: str) -> bool:
         return is_extra_state(key) or key + "." in self.ours.nodes or key in self.ours.values
 
-    def _copies(self, key: str) -> bool:
+    def copies(self, key: str) -> bool:
         return _EXTRA not in f".{key}." and self._is_standard(key)
 
     def _is_standard(self, key: str) -> bool:
@@ -170,13 +173,13 @@ class ModuleLoader(Loader):
         return "" not in self._custom and self._custom.isdisjoint(accumulate(name + "." for name in key.split(".")))
 
     def _destination(self, key: str, entry: Entry) -> Any:
-        if not self._copies(key):
+        if not self.copies(key):
             return super()._destination(key, entry if _EXTRA in f".{key}." else entry._replace(numpy=False))
         ours = self.ours.tensors.get(key)
         if not _has_shape(ours, entry) or _dtype_of(ours) == entry.dtype or (place := place_of(ours)) is None:
             return ours  # what is wrong with it is reported as the read is planned
         if (place, entry.dtype) not in self._stand_ins:  # tied tensors share one
-            self._stand_ins[place, entry.dtype] = _empty_like(ours, entry)
+            self._stand_ins[place, entry.dtype] = empty_like(ours, entry)
         return self._stand_ins[place, entry.dtype]
 
     def _find_custom(self, module: Any, prefix: str) -> None:
@@ -263,11 +266,11 @@ def _twin(tensor: Any) -> Any:
     return tensor.__tensor_unflatten__(inner, context, tensor.size(), tensor.stride())
 
 
-def _empty_like(like: Any, entry: Entry) -> Any:
+def empty_like(like: Any, entry: Entry) -> Any:
     """A new tensor in the owner's dtype, which lies as one of ours does."""
     if isinstance(like, TensorShard):
         return TensorShard(
-            _empty_like(like.local, entry._replace(shape=tuple(like.local.shape))), like.shape, like.origin
+            empty_like(like.local, entry._replace(shape=tuple(like.local.shape))), like.shape, like.origin
         )
     if not is_torch(like):
         return empty(entry.shape, entry.dtype, True)

@@ -29,6 +29,16 @@ class Target:
         """Those of all its tensors."""
         return [key for flat in (self._ours, *(loader.ours for loader in self._loaders)) for key in flat.tensors]
 
+    def copied(self) -> set[str]:
+        """The keys of the tensors that loading would only copy into."""
+        inside = (key for loader in self._loaders for key in loader.ours.tensors if loader.copies(key))
+        return {*self._ours.tensors, *inside}
+
+    def is_only_its_tensors(self) -> bool:
+        """Whether, after `choose`, filling its own tensors is all that there is to do."""
+        plain = not self._ours.values and not self._ours.wrappers
+        return plain and all(loader.is_only_its_tensors() for loader in self._loaders)
+
     def choose(self, contents: Contents) -> tuple[dict[str, Any], dict[str, str]]:
         """The tensors to fill, and the problems that Go will not see."""
         tensors = {key: t for key, t in self._ours.tensors.items() if self._strict or key in contents.table}

@@ -76,7 +76,7 @@ def _read(
     """Reads tensors that were chosen for one generation of the tables, and chooses again if those have changed."""
     deadline = time.monotonic() + timeout
     while True:
-        with _outside_inference_mode():  # an object may keep the new tensors, and train them
+        with outside_inference_mode():  # an object may keep the new tensors, and train them
             plan, memory, contents = _plan(session, Request(True, strict, 0), target.choose, deadline)
         reading = run(plan, memory, True, _left(deadline), lambda version, outlines: (version, outlines))
         yield reading
@@ -122,6 +122,6 @@ def _left(deadline: float) -> float:
     return max(round(deadline - time.monotonic(), 3), 0.001)
 
 
-def _outside_inference_mode() -> AbstractContextManager[object]:
+def outside_inference_mode() -> AbstractContextManager[object]:
     torch = imported("torch")
     return torch.inference_mode(False) if torch and torch.is_inference_mode_enabled() else nullcontext()

@@ -1,0 +1,5 @@
+"""A reader of a model that stays."""
+
+from .replica import Replica
+
+__all__ = ["Replica"]
