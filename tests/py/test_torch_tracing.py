@@ -1,11 +1,21 @@
 """A traced loader leaves the bits that the loader itself would, and tracing changes nothing."""
 
+import copy
+import ctypes
+import gc
+import itertools
+import random
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
+
+from support import run_script
 
 pytestmark = pytest.mark.host_only
 torch = pytest.importorskip("torch", reason="torch is not installed")
 
-from loaders import Case, same_bits  # noqa: E402
+from loaders import FLOATS, Case, random_view, same_bits  # noqa: E402
 from monarch_rdma._tracing import Source, trace  # noqa: E402
 
 
@@ -50,3 +60,335 @@ def test_random_loaders_leave_the_same_bits_when_traced(traceable, inference):
             case.loader(expected)(list(case.weights(version).items()))
             assert all(map(same_bits, targets, expected.values())), seed
         assert not (traceable and traced.whole), seed
+
+
+class Engine(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = (torch.nn.Parameter(torch.full((4, 6), value)) for value in (7.0, 8.0))
+        self.register_buffer("outside", torch.full((4, 6), 9.0), persistent=False)
+        self.scale, self.cache = 5.0, {}
+
+    def tensors(self):
+        found = (
+            self.state_dict() | vars(self) | self.cache | {"outside": self.outside, "scale": torch.tensor(self.scale)}
+        )
+        return {key: value for key, value in found.items() if isinstance(value, torch.Tensor)}
+
+    def equals(self, other):
+        ours, theirs = self.tensors(), other.tensors()
+        return list(ours) == list(theirs) and all(same_bits(ours[key], theirs[key]) for key in ours)
+
+
+def two_weights(version):
+    generator = torch.Generator().manual_seed(version)
+    weights = {key: torch.randn(4, 6, generator=generator) for key in "ab"}
+    weights["b"][0, 0] = 0.8 - version / 5
+    return weights
+
+
+def loader_with(action, engine):
+    """It copies "a", and leaves "b" to the action."""
+
+    @torch.no_grad()
+    def load(weights):
+        for key, tensor in weights:
+            engine.a.copy_(tensor) if key == "a" else action(engine, tensor)
+
+    return load
+
+
+def covered(writes, targets):
+    marks = [torch.zeros_like(target) for target in targets]
+    for write in writes:
+        elements(write, marks).fill_(1)
+    return [bool(mark.all()) for mark in marks]
+
+
+def check(make_loader, whole, keep_vars=True, versions=3):
+    engine, expected = Engine(), Engine()
+    targets = list(engine.state_dict(keep_vars=keep_vars).values())
+    counters = [target._version for target in targets]
+    traced = trace(make_loader(engine), sources_of(two_weights(0)), targets)
+    assert engine.equals(expected)
+    assert [target._version for target in targets] == counters
+    for version in range(versions):
+        traced = pull(traced, two_weights(version), list(engine.state_dict(keep_vars=keep_vars).values()))
+        make_loader(expected)(list(two_weights(version).items()))
+        assert engine.equals(expected)
+    assert "".join(traced.whole) == whole
+    assert covered(traced.writes + [load.to for load in traced.loads], targets) == [True, True]
+
+
+def in_a_thread(engine, w):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(engine.b.data.copy_, w).result()
+
+
+def by_exact_type(engine, w):
+    assert type(w) is torch.Tensor
+    engine.b.copy_(w)
+
+
+def in_inference_mode(engine, w):
+    with torch.inference_mode():
+        engine.b.narrow(0, 0, 4).copy_(w.t().reshape(6, 4).to(torch.half).t())
+
+
+def swallowing_errors(engine, w):
+    try:
+        engine.b.copy_(w.clone().resize_(4, 6))
+    except BaseException:
+        engine.b.zero_()
+
+
+def in_a_cycle(engine, w):
+    cycle = [w]
+    cycle.append(cycle)
+    engine.b.copy_(w)
+
+
+# What is done with "b", and the keys that it makes whole.
+ACTIONS = {
+    "rows padded": (lambda e, w: (e.b[:3].copy_(w[:3]), e.b[3:].data.fill_(0)), ""),
+    "columns padded": (lambda e, w: (e.b[:, 4:].zero_(), e.b[:, :4].copy_(w[:, :4])), ""),
+    "padded from a constant": (lambda e, w: (e.b[::2].copy_(w[:2]), e.b[1::2].copy_(torch.arange(6) * 2)), ""),
+    "row by row": (lambda e, w: [e.b.__setitem__(torch.tensor(3 - i), w[i]) for i in range(4)], ""),
+    "cat with out": (lambda e, w: torch.cat([w[2:], w[:2]], out=e.b.data), ""),
+    "layout changed in place": (lambda e, w: e.b.copy_(w.view(6, 4).t_()), ""),
+    "as a parameter": (lambda e, w: e.b.copy_(torch.nn.Parameter(w)), ""),
+    "as_strided": (lambda e, w: e.b.copy_(w.t().contiguous().as_strided((4, 6), (2, 3), 1)), ""),
+    "looks real": (lambda e, w: w.device.type == "cpu" and not w.is_meta and repr(w) and e.b.copy_(w.to(e.b)), ""),
+    "compares addresses": (lambda e, w: e.a.data_ptr() != e.b.data_ptr() and e.b.copy_(w), ""),
+    "reads another tensor": (lambda e, w: e.b.copy_(w if e.outside[0, 0].item() == 9 else w[0]), ""),
+    "inference mode": (in_inference_mode, ""),
+    "garbage": (in_a_cycle, ""),
+    "computed": (lambda e, w: e.b.copy_(w.exp()), "b"),
+    "rounded twice": (lambda e, w: e.b.copy_(w.half().bfloat16()), "b"),
+    "through integers": (lambda e, w: e.b.copy_(w.int()), "b"),
+    "reinterpreted": (lambda e, w: e.b.copy_(w.view(torch.int32)), "b"),
+    "negated lazily": (lambda e, w: e.b.copy_(torch._neg_view(w)), "b"),
+    "source changed": (lambda e, w: (w[1].zero_(), e.b.copy_(w)), "b"),
+    "zeroed first": (lambda e, w: (e.b.zero_(), e.b[1:].copy_(w[1:])), "b"),
+    "padded in a copy": (lambda e, w: e.b.copy_(torch.nn.functional.pad(w[:, :4], (0, 2))), "b"),
+    "scaled after": (lambda e, w: e.b.copy_(w).mul_(2), "b"),
+    "accumulated": (lambda e, w: e.b.lerp_(w, 0.5), "b"),
+    "permuted": (lambda e, w: e.b.__setitem__([2, 0, 3, 1], w), "b"),
+    "masked": (lambda e, w: e.b.copy_(w * len(w[w > 0])), "b"),
+    "sparse": (lambda e, w: e.b.copy_(w.to_sparse().to_dense()), "b"),
+    "written outside": (lambda e, w: (e.outside.copy_(w), e.b.copy_(e.outside)), "b"),
+    "item": (lambda e, w: (e.b.copy_(w), setattr(e, "scale", w[0, 0].item())), "b"),
+    "formatted": (lambda e, w: e.b.fill_(float(f"{w[0, 0]:.2f}")), "b"),
+    "list of elements": (lambda e, w: e.b.copy_(torch.tensor(list(w[0]))), "b"),
+    "legacy constructor": (lambda e, w: e.b.copy_(torch.Tensor(list(w[0]))), "b"),
+    "numpy": (lambda e, w: e.b.detach().numpy().__setitem__(..., w.numpy()), "b"),
+    "dlpack": (lambda e, w: e.b.copy_(torch.from_dlpack(w)), "b"),
+    "deepcopy": (lambda e, w: e.b.copy_(copy.deepcopy(w)), "b"),
+    "apply_": (lambda e, w: e.b.copy_(w).detach().apply_(abs), "b"),
+    "data assigned": (lambda e, w: setattr(e.b, "data", w), "b"),
+    "set_": (lambda e, w: e.b.set_(w * 2), "b"),
+    "parameter replaced": (lambda e, w: setattr(e, "b", torch.nn.Parameter(w)), "b"),
+    "parameter replaced unseen": (lambda e, w: e._parameters.update(b=torch.nn.Parameter(w + 1)), "b"),
+    "assign=True": (lambda e, w: e.load_state_dict({"b": w}, strict=False, assign=True), "b"),
+    "kept as an attribute": (lambda e, w: (e.b.copy_(w), setattr(e, "kept", w.t())), "b"),
+    "kept in a dict": (lambda e, w: (e.b.copy_(w), e.cache.update(kept=w)), "b"),
+    "reads the state": (lambda e, w: e.b.copy_(w + e.a), "ab"),
+    "overwrites another key": (lambda e, w: (e.b.copy_(w), e.a[0, 0].copy_(w.sum())), "ab"),
+    "swapped": (lambda e, w: torch.utils.swap_tensors(e.b, torch.nn.Parameter(w * 1)), "ab"),
+    "by address": (lambda e, w: ctypes.memmove(e.b.data_ptr(), w.data_ptr(), w.nbytes), "ab"),
+    "fails on made-up values": (lambda e, w: e.b.copy_(w / (1 / (w[0, 0].item() - 1))), "ab"),
+    "thread": (in_a_thread, "ab"),
+    "exact type": (by_exact_type, "ab"),
+    "swallows errors": (swallowing_errors, "ab"),
+}
+
+
+@pytest.mark.parametrize("name", ACTIONS)
+def test_only_what_cannot_be_traced_is_whole(name):
+    action, whole = ACTIONS[name]
+    for keep_vars in (True, False):
+        check(lambda engine: loader_with(action, engine), whole, keep_vars=keep_vars)
+
+
+def test_load_state_dict_is_traced():
+    check(lambda engine: lambda weights: engine.load_state_dict(dict(weights)), "")
+
+
+def test_a_loader_that_needs_the_other_keys_is_given_blanks_for_them():
+    def by_name(engine):
+        return lambda weights: engine.load_state_dict(dict(weights) | {"b": dict(weights)["b"] * 2})
+
+    def by_position(engine):
+        def load(weights):
+            for parameter, (key, w) in zip(engine.parameters(), weights, strict=False):
+                parameter.data.copy_(w if key == "a" else w * 2)
+
+        return load
+
+    def by_count(engine):
+        def load(weights):
+            for key, w in weights:
+                getattr(engine, key).data.copy_(w if key == "a" else w * torch.tensor(len(weights)))
+
+        return load
+
+    for make_loader in (by_name, by_position, by_count):
+        check(make_loader, "b")
+
+
+def test_copies_that_depend_on_a_value_are_checked_at_each_pull():
+    def make_loader(engine):
+        def load(weights):
+            given = dict(weights)
+            engine.b.data.copy_(given["b"])
+            engine.a.data.copy_(given["a"] if given["b"][0, 0] > 0.5 else given["a"][0])
+
+        return load
+
+    check(make_loader, "b", versions=2)
+    check(make_loader, "ab", versions=3)
+
+
+def test_a_write_that_the_trace_did_not_foresee_is_stopped_before_it_lands():
+    engine, stray = Engine(), []
+    loader = loader_with(lambda e, w: (e.b.copy_(w * 2), stray and e.a.zero_()), engine)
+    targets, weights = list(engine.parameters()), two_weights(0)
+    traced = pull(trace(loader, sources_of(weights), targets), weights, targets)
+    stray.append(True)
+    cautious = traced.finish({"b": weights["b"]}, targets)
+    assert same_bits(engine.a, weights["a"])
+    assert pull(cautious, weights, targets).whole == ["a", "b"]
+    assert not engine.a.any()
+
+
+def test_the_real_loader_runs_only_for_whole_keys_and_is_given_only_those():
+    for forced, later in (([], []), (["b"], [["b"]])):
+        engine, calls = Engine(), []
+
+        def load(weights, engine=engine, calls=calls):
+            calls.append([key for key, _ in weights])
+            engine.load_state_dict(dict(weights), strict=False)
+
+        targets = list(engine.parameters())
+        traced = trace(load, sources_of(two_weights(0)), targets, forced)
+        assert calls == [["a", "b"]]
+        pull(traced, two_weights(0), targets)
+        calls.clear()
+        pull(traced, two_weights(1), targets)
+        assert calls == later
+        assert all(map(same_bits, targets, two_weights(1).values()))
+
+
+@pytest.mark.parametrize(
+    "action",
+    [
+        lambda e, w: e.state_dict()["missing"],
+        lambda e, w: e.b.copy_(w.t()),
+        lambda e, w: e.b.copy_(w[None]),
+        lambda e, w: e.b.copy_(w.t().view(4, 6)),
+        lambda e, w: e.b.copy_(w.narrow(0, 2, 4)),
+        lambda e, w: e.b.copy_(torch.cat([w, w.t()])),
+        lambda e, w: (setattr(e, "b", None), w + w.t()),
+    ],
+)
+def test_a_loaders_own_error_is_raised_by_tracing(action):
+    engine = Engine()
+    with pytest.raises((KeyError, RuntimeError)) as real:
+        loader_with(action, Engine())(two_weights(0).items())
+    with pytest.raises(real.type) as traced:
+        trace(loader_with(action, engine), sources_of(two_weights(0)), list(engine.parameters()))
+    assert str(traced.value) == str(real.value)
+    assert engine.equals(Engine())
+
+
+def test_an_error_that_only_real_values_cause_is_raised_by_the_most_cautious_trace():
+    engine = Engine()
+    loader = loader_with(lambda e, w: e.b.copy_(w) if (w > 0).all() else 1 / 0, engine)
+    traced = trace(loader, sources_of(two_weights(0)), list(engine.parameters()))
+    with pytest.raises(ZeroDivisionError):
+        pull(traced, two_weights(0), list(engine.parameters()))
+
+
+def test_a_trace_holds_no_target_and_follows_those_that_move():
+    state = {"p": torch.ones(6, 6), "q": torch.ones(4, 6)}
+
+    def load(weights):
+        for key, w in weights:
+            (state["p"][:4].copy_(w), state["p"][4:].zero_()) if key == "a" else state["q"].copy_(w * 2)
+
+    weights = two_weights(0)
+    traced = trace(load, sources_of(weights), list(state.values()))
+    for _ in range(2):
+        old = [weakref.ref(tensor.untyped_storage()) for tensor in state.values()]
+        state.update(p=torch.ones(6, 6), q=torch.ones(4, 6))
+        gc.collect()
+        assert [ref() for ref in old] == [None, None]
+        assert pull(traced, weights, list(state.values())) is traced
+        assert same_bits(state["p"], torch.cat([weights["a"], torch.zeros(2, 6)]))
+        assert same_bits(state["q"], weights["b"] * 2)
+
+
+def test_a_copy_to_a_buffer_is_shared_out_among_the_targets_that_are_its_views():
+    fused, weights = torch.zeros(8, 6), two_weights(0)
+    targets = [fused[:3], fused[3:], fused[4:5]]
+    traced = trace(lambda given: fused.copy_(torch.cat([w for _, w in given])), sources_of(weights), targets)
+    assert not pull(traced, weights, targets).whole
+    assert same_bits(fused, torch.cat(list(weights.values())))
+    assert {load.to.target for load in traced.loads} == {0, 1}
+
+
+def test_a_constant_makes_a_key_whole_exactly_if_they_overlap():
+    rng, outcomes = random.Random(0), set()
+    for _ in range(300):
+        state, views = torch.arange(120.0).view(4, 5, 6), []
+        for _ in range(2):
+            views.append(state)
+            for _ in range(4):
+                views[-1] = random_view(rng, views[-1])(views[-1])
+        loaded, filled = views
+        overlap = bool(torch.isin(loaded.flatten(), filled.flatten()).any())
+        load = lambda weights: (loaded.copy_(weights[0][1]), filled.zero_())  # noqa: B023, E731
+        assert bool(trace(load, sources_of({"w": loaded}), [state]).whole) == overlap
+        outcomes.add(overlap)
+    assert outcomes == {True, False}
+
+
+def test_chains_of_casts_round_as_torch_does():
+    values = torch.randn(2000, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    values = torch.cat([values * 1e-6, values, values * 4e4, torch.tensor([65504, 65520, -0.0, 1e39, torch.inf])])
+    for first, one, other, last in itertools.product(FLOATS, repeat=4):
+        weights, state = {"w": values.to(first)}, torch.zeros(len(values), dtype=last)
+        traced = trace(lambda given: state.copy_(given[0][1].to(one).to(other)), sources_of(weights), [state])  # noqa: B023
+        pull(traced, weights, [state])
+        assert same_bits(state, weights["w"].to(one).to(other).to(last))
+        assert not traced.whole or torch.float64 not in (one, other)
+
+
+def test_a_slice_of_a_permuted_copy_takes_few_loads_and_no_memory():
+    """As Llama's rotary weights are permuted. The source would fill 64 GiB."""
+    heads, rows, columns = 1 << 13, 128, 1 << 14
+    state = torch.empty(1000, 8)
+
+    def load(weights):
+        permuted = weights[0][1].view(heads, rows // 2, 2, columns).transpose(1, 2).reshape(heads * rows, columns)
+        state.copy_(permuted[77:1077, :8])
+
+    traced = trace(load, {"w": Source((heads * rows, columns), "float32")}, [state])
+    assert not traced.whole
+    assert len(traced.loads) <= 6
+    assert covered([load.to for load in traced.loads], [state]) == [True]
+
+
+def test_tracing_does_not_import_torchs_compiler():
+    script = """
+        import sys, torch
+        from monarch_rdma._tracing import Source, trace
+        state = torch.zeros(4, 2)
+        def load(weights):
+            (_, a), (_, b) = weights
+            state[:2] = torch.stack(a.t().half().unbind()).contiguous()
+            state[2:] = b.exp() + torch.empty_like(b.t())
+        assert trace(load, dict.fromkeys("ab", Source((2, 2), "float32")), [state]).whole == ["b"]
+        assert not {"torch._dynamo", "sympy"} & sys.modules.keys()
+    """
+    run_script(script)

@@ -34,13 +34,16 @@ class Bypasses(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (how := _BYPASSES.get(func)) is None:
             return func(*args, **kwargs) if kwargs else func(*args)
+        self._recorder.paused = True
         try:
             return self._handle(how, func, args, kwargs or {})
         except TooManyPieces:
             self._recorder.stop()
+        finally:
+            self._recorder.paused = False
 
     def _handle(self, how: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with torch._C.DisableTorchFunction():
             if how == "rebind":
                 if _place(args[0]) != _place(args[1]):
                     self._recorder.rebind(args[0], [args[1]], lambda: func(*args))
@@ -49,6 +52,7 @@ class Bypasses(TorchFunctionMode):
                 args = map_tensors(self._recorder.reveal(tensors_in(args), how), args)
             elif isinstance(data := args[-1] if args else None, (list, tuple)) and (tensors := tensors_in(data)):
                 args = (*args[:-1], map_tensors(self._recorder.reveal(tensors, "values"), data))
+        self._recorder.paused = how != "constructor"
         return func(*args, **kwargs)
 
 

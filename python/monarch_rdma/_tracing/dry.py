@@ -64,7 +64,8 @@ class DryRun(Recorder):  # type: ignore[no-untyped-call]
         try:
             result = call.mapped(self._copy_of if "::" in call.op.name else self._real).run()
         except Exception:
-            self.doubtful = True
+            pointwise = torch.Tag.pointwise in call.op.func.tags and all(each.is_floating_point() for each in read)
+            self.doubtful |= not pointwise and call.op.kind != "cat"
             raise
         self.guessed |= call.reveals_values(result)
         return self.made(call, result, self._steps)

@@ -39,6 +39,8 @@ class Recorder(TorchDispatchMode):
         self.joined: list[tuple[str, str]] = []
         """Keys that were concatenated, so that neither can be real unless both are."""
         self._uncut: dict[int, list[Write]] = {}  # by event: all that a copy wrote, if its loads are pieces of that
+        self.paused = False
+        """While it is, operators run as they are: they are part of an access that has been handled."""
         self.stopped = False
         self.strayed = False
         """Whether a blank was used where no recorder could see it."""
@@ -90,6 +92,8 @@ class Recorder(TorchDispatchMode):
             if kind not in _PLAIN and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
                 return NotImplemented  # A subclass such as DTensor goes first, and its plain operators come back here.
         op, kwargs = operator(func), kwargs or {}
+        if self.paused:
+            return func(*args, **kwargs)
         with torch._C.DisableTorchFunction():
             if op.kind == "view":
                 return view_of(func._op, args, kwargs) if type(args[0]) is Blank else func._op(*args, **kwargs)
@@ -135,7 +139,7 @@ class Recorder(TorchDispatchMode):
 
     def _copy(self, call: Call) -> Any:
         to, source = call.args[:2]
-        if not torch._C._has_storage(to) or to.is_conj() or to.is_neg():
+        if not torch._C._has_storage(to) or not torch._C._has_storage(source) or to.is_conj() or to.is_neg():
             return self.compute(call)
         origin, held = self._origin_of(source), self.contents_of(to)
         row = _broadcast(source, to)

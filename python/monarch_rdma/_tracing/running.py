@@ -93,7 +93,7 @@ def _settle(recorder: Recorder, attributes: Attributes, failed: bool) -> None:
         if keys or isinstance(recorder, DryRun):
             undone.append(change)
     if isinstance(recorder, DryRun):
-        recorder.guessed |= bool(undone)
+        recorder.guessed |= bool(undone) and not failed
         if recorder.guessed or failed:  # Numbers may be made up too, and a real run will set them again.
             undone += [change for change in changes if change.in_module and not change.has_tensors]
     attributes.undo(undone)

@@ -8,9 +8,10 @@ from collections.abc import Collection, Iterable, Sequence
 import torch
 from torch import Tensor
 
+from .attributes import Attributes
 from .dry import DryRun
 from .live import LiveRun
-from .memory import Memory, tensor_at
+from .memory import Memory, holds_data, storage_id, tensor_at
 from .overlaps import spread
 from .records import Event, Load, Loader, Source, Step, Write
 from .running import run, writing
@@ -124,8 +125,12 @@ class Trace:
                 self._loader([(key, whole[key]) for key in self._sources])
             return
         live = LiveRun(Memory(targets))
+        before = [
+            (tensor, tensor.data) for tensor in [*Attributes(self._loader).tensors, *targets] if holds_data(tensor)
+        ]
         run(live, self._loader, self._sources, {key: whole[key] for key in self._sources})
-        self.writes = _writes(live.events)
+        swapped = [old for tensor, old in before if storage_id(tensor) != storage_id(old)]  # which no mode sees
+        self.writes = _writes(live.events) + [part for old in swapped for part in live.memory.parts_of(old)]
 
 
 def trace(loader: Loader, sources: dict[str, Source], targets: list[Tensor], whole: Collection[str] = ()) -> Trace:
