@@ -215,11 +215,13 @@ func (f *fill) askOwner(ctx context.Context, r *rank, items []*item) (wire.Block
 			request.Blocks[i].Base = r.base
 		}
 	}
+	began := time.Now()
 	body, err := call(ctx, f.host.Blocks(r.owner), wire.PrepareMethod, request.Append(nil))
 	if err != nil {
 		return wire.Blocks{}, err
 	}
 	f.noteStarved(false)
+	f.noteRoundTrip(began)
 	return wire.ParseBlocks(body)
 }
 
@@ -243,7 +245,13 @@ func (f *fill) askPeer(ctx context.Context, l lane, items []*item) (wire.Blocks,
 func (f *fill) noteStarved(starved bool) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.starved, f.starvedLately = starved, f.starvedLately || starved
+	f.starved = starved
+}
+
+func (f *fill) noteRoundTrip(began time.Time) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.pace.RoundTrip(time.Since(began))
 }
 
 // call sends a request again if its stream is cut.

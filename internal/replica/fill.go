@@ -48,13 +48,12 @@ type fill struct {
 	whole        bool // every block is needed
 	began        time.Time
 
-	mu            sync.Mutex
-	done          []bool // by block
-	pace          chain.Pace
-	members       int  // of its round
-	starved       bool // the last source that answered had to wait
-	starvedLately bool // some source has had to since the last report
-	patchy        bool // most of the last batch came as patches
+	mu      sync.Mutex
+	done    []bool // by block
+	pace    chain.Pace
+	members int  // of its round
+	starved bool // the last source that answered had to wait
+	patchy  bool // most of the last batch came as patches
 	// In bytes:
 	arrived, total, saved int64
 	fromOwners            int64

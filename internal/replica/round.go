@@ -83,8 +83,7 @@ func (r *Replica) tell(owner *wire.Owner, method wire.Method, report wire.Report
 func (f *fill) report(ctx context.Context, known, failed uint64) (wire.Sources, error) {
 	report := f.offer.report
 	f.mu.Lock()
-	report.Done, report.Starved, report.Known, report.Failed = f.arrived, f.starvedLately, known, failed
-	f.starvedLately = f.starved
+	report.Done, report.Starved, report.Known, report.Failed = f.arrived, f.starved, known, failed
 	f.mu.Unlock()
 	body, err := call(ctx, f.host.Blocks(f.ranks[0].owner), wire.ReportMethod, report.Append(nil))
 	if err != nil {
@@ -210,9 +209,7 @@ func (f *fill) watch(ctx context.Context, p *peer) error {
 		if _, err := f.overlap(ctx, p, nil, patience); err != nil {
 			return err
 		}
-		f.mu.Lock()
-		f.pace.RoundTrip(time.Since(began))
-		f.mu.Unlock()
+		f.noteRoundTrip(began)
 		if err := link.Pause(ctx, chain.Interval); err != nil {
 			return err
 		}

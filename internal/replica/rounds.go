@@ -9,6 +9,7 @@ import (
 	"github.com/zeebo/xxh3"
 
 	"monarch_rdma/internal/chain"
+	"monarch_rdma/internal/link"
 	"monarch_rdma/internal/wire"
 )
 
@@ -38,6 +39,7 @@ func (s *Server) findRounds(body []byte) (r *rounds, report wire.Report, _ wire.
 	s.withKey(&report.Gate, func() {
 		if r = s.rounds[report.Gate.ID]; r == nil {
 			r = &rounds{began: time.Now(), members: map[uint64]*member{}}
+			r.schedule.OwnerHost = link.Here()
 			r.schedule.OnForget = func(id uint64) { delete(r.members, id) }
 			s.rounds[report.Gate.ID] = r
 		}

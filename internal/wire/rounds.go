@@ -12,7 +12,7 @@ type Report struct {
 	Host                  Site
 	Contact               Handle // has no Owner if the replica cannot listen
 	Done, Total           int64
-	Starved               bool   // its source has made it wait lately
+	Starved               bool   // the last source that answered it had to wait
 	Failed                uint64 // a source that it has given up on, or zero
 	// Known is the Digest of the sources that it has. While those stand, the reply waits a while.
 	Known uint64
