@@ -90,7 +90,7 @@ func Small() []Scenario {
 	)
 }
 
-// Large is the scenarios on a Cluster. The second takes most of a minute.
+// Large is the scenarios on a Cluster. The second takes about a minute to run.
 func Large() (all []Scenario) {
 	for _, replicas := range []int{32, 1000} {
 		all = append(all, Scenario{fmt.Sprintf("%d replicas, 140 GB, 400 Gbit/s", replicas), []Config{Cluster(replicas)}, 1.5})

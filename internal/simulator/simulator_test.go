@@ -82,6 +82,14 @@ func TestAClusterMeetsItsTargetAtASmallerScale(t *testing.T) {
 	}
 }
 
+func TestAHeadThatIsSlowFromTheStartOfTheFirstPullIsFound(t *testing.T) {
+	c := Ethernet(8, 50e6)
+	c.Faults = []Fault{{Harm: Slow, Victim: 0}}
+	if r := mustRun(t, c); r.Time > 1.4 {
+		t.Fatalf("%+v", r)
+	}
+}
+
 func TestASlowTrainerDoesNotMakeTheChainRotate(t *testing.T) {
 	c := Ethernet(8, 50e6)
 	changes := func() (n int) {
