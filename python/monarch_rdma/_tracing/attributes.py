@@ -19,6 +19,7 @@ from .operators import tensors_in
 _DEPTH = 4  # how many references may lie between a loader and its model
 _WIDTH = 256  # of a list or dict that is searched for models
 _ABSENT = object()
+_HOOKS = {name for name in vars(Module()) if "hook" in name}
 
 
 class Change(NamedTuple):
@@ -63,7 +64,7 @@ class Attributes:
     def changes(self) -> list[Change]:
         changes = []
         for holder, saved, in_module in self._saved.values():
-            if len(holder) == len(saved) and all(map(operator.is_, holder.values(), saved.values())):
+            if len(holder) == len(saved) and (not saved or all(map(operator.is_, holder.values(), saved.values()))):
                 continue
             for name in saved | holder:
                 if (old := saved.get(name, _ABSENT)) is not (new := holder.get(name, _ABSENT)):
@@ -112,9 +113,9 @@ class Attributes:
             if id(own := vars(pending.pop())) in self._saved:
                 continue
             self._save(own, True)
-            for name, value in own.items():
-                if type(value) is dict:  # such as _parameters, but not the hooks
-                    self._save(value, name in ("_parameters", "_buffers", "_modules"))
+            for name in own.keys() - _HOOKS:
+                if isinstance(own[name], dict):
+                    self._save(own[name], name in ("_parameters", "_buffers", "_modules"))
             for tensor in (*own.get("_parameters", {}).values(), *own.get("_buffers", {}).values()):
                 if tensor is not None:
                     self.tensors.append(tensor)

@@ -46,8 +46,8 @@ def view_of(view: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Runs torch's own kernel, which does not touch the data."""
     with torch._C._DisableTorchDispatch():
         result = view(*args, **kwargs)
-        if isinstance(result, list):
-            return [_pinned(Tensor._make_subclass(Blank, each)) for each in result]
+        if isinstance(result, (list, tuple)):
+            return type(result)([_pinned(Tensor._make_subclass(Blank, each)) for each in result])
         return result if result is args[0] else _pinned(Tensor._make_subclass(Blank, result))
 
 

@@ -17,7 +17,7 @@ def holds_data(tensor: object) -> bool:
     """Whether it is a tensor with elements, in memory of its own."""
     return (
         isinstance(tensor, Tensor)
-        and not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+        and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
         and tensor.layout is torch.strided
         and not tensor.is_meta
         and tensor.numel() > 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -94,7 +95,8 @@ def _in_parts(origin: Origin, box: Box) -> Iterator[tuple[Origin, Box]]:
             yield part, Box(piece.shape, (piece.rows[0], tuple(row)))
 
 
-def via(dtypes: Sequence[torch.dtype]) -> torch.dtype | None:
+@functools.lru_cache(256)
+def via(dtypes: tuple[torch.dtype, ...]) -> torch.dtype | None:
     """The one dtype between the first and the last that does what all of them do, if there is one."""
     chain = [dtype for dtype, _ in itertools.groupby(dtypes)]
     if len(chain) > 1 and not all(dtype in _EXACT_IN for dtype in chain):

@@ -22,7 +22,7 @@ from .records import Event, Load, Stop, Write
 Contents: TypeAlias = Origin | Literal["constant"] | int
 """What a storage that was made during the run holds. A number names the step that computed it."""
 
-_PLAIN = (Blank, Tensor, torch.nn.Parameter)
+PLAIN = (Blank, Tensor, torch.nn.Parameter)
 _COPY = operator(torch.ops.aten.copy_.default)
 
 
@@ -89,7 +89,7 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for kind in types:
-            if kind not in _PLAIN and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            if kind not in PLAIN and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
                 return NotImplemented  # A subclass such as DTensor goes first, and its plain operators come back here.
         op, kwargs = operator(func), kwargs or {}
         if self.paused:
@@ -137,28 +137,35 @@ class Recorder(TorchDispatchMode):
         origin = self.contents_of(tensor)
         return origin if isinstance(origin, Origin) and origin.dtype is tensor.dtype else None
 
+    def load(self, to: Tensor, source: Tensor) -> bool:
+        """Records a copy as loads, if it can be. It raises if the shapes do not match."""
+        origin = self._origin_of(source)
+        if not origin or not _is_strided(to):
+            return False
+        row = _broadcast(source, to)
+        if not to.numel():
+            return True
+        if self.contents_of(to) is not None or overlaps_itself(to) or not (loads := self._loads(origin, row, to)):
+            return False
+        self.events += loads
+        return True
+
     def _copy(self, call: Call) -> Any:
         to, source = call.args[:2]
-        if not torch._C._has_storage(to) or not torch._C._has_storage(source) or to.is_conj() or to.is_neg():
-            return self.compute(call)
-        origin, held = self._origin_of(source), self.contents_of(to)
-        row = _broadcast(source, to)
-        if origin and not to.numel():
+        if self.load(to, source):
             return to
-        if held is None:
-            if origin and not overlaps_itself(to) and (loads := self._loads(origin, row, to)):
-                self.events += loads
-                return to
-        elif _is_staging(to) and storage_id(to) != storage_id(source):
-            self.set_contents(to, origins.of_copy(to, origin, row) if origin else "constant")
-            if origin:
-                return to
+        if _is_strided(to) and _is_strided(source):
+            origin, row = self._origin_of(source), _broadcast(source, to)
+            if self.contents_of(to) is not None and _is_staging(to) and storage_id(to) != storage_id(source):
+                self.set_contents(to, origins.of_copy(to, origin, row) if origin else "constant")
+                if origin:
+                    return to
         return self.compute(call)
 
     def _loads(self, origin: Origin, row: Row, to: Tensor) -> list[Load] | None:
         shape, dtype, addresses = tuple(to.shape), to.dtype, row_of(to)
         if not origin.parts and (write := self.memory.find(shape, addresses, dtype)):  # the usual case, kept quick
-            via = dtype if dtype is origin.dtype else origins.via((origin.dtype, dtype))
+            via = origins.via((origin.dtype, dtype))
             return [Load(origin.key, row[0], row[1:], dtype_name(via), write)] if via else None
         loads = []
         try:
@@ -237,6 +244,11 @@ def _broadcast(source: Tensor, to: Tensor) -> Row:
                 f"output with shape {list(to.shape)} doesn't match the broadcast shape {list(source.shape)}"
             )
     return int(source.storage_offset()), *source.stride()
+
+
+def _is_strided(tensor: Tensor) -> bool:
+    """Whether its elements are simply what its storage holds."""
+    return torch._C._has_storage(tensor) and not tensor.is_conj() and not tensor.is_neg()
 
 
 def _is_staging(tensor: Tensor) -> bool:
