@@ -199,6 +199,13 @@ func (p *Place) Start() bool {
 	return p.started
 }
 
+// Outcome returns the stamp that a writer who is inside would commit.
+func (p *Place) Outcome() wire.Stamp {
+	p.gate.mu.Lock()
+	defer p.gate.mu.Unlock()
+	return p.gate.after(p.update)
+}
+
 // Commit ends an update that has started. For a holder's update, writes is the new
 // [wire.Mark.Writes], or zero for the next. Any other place just leaves.
 func (p *Place) Commit(writes int64) wire.GateState { return p.leave(true, writes) }

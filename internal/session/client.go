@@ -138,7 +138,7 @@ func (c *Client) visit(ctx context.Context, versions *wire.Handle) (visit, error
 		return v, v.dial(ctx)
 	}
 	caller, err := c.Connect(ctx)
-	return &modelVisit{caller: caller, versions: versions.Range, place: c.lastPlace.Add(1)}, err
+	return &modelVisit{caller: caller, versions: versions.Range, place: c.lastPlace.Add(1), snapshots: versions.HasSnapshots()}, err
 }
 
 // modelVisit is a visit by the model service.
@@ -147,11 +147,21 @@ type modelVisit struct {
 	versions wire.Range
 	place    int64
 	held     bool
+
+	snapshots bool        // the gate serves them
+	pinned    wire.Pinned // what such a gate last said to enter
 }
 
 func (v *modelVisit) enter(ctx context.Context, request wire.Enter) (wire.GateState, error) {
 	request.Gate, request.Place, v.held = v.versions, v.place, true
-	return askState(ctx, v.caller, wire.EnterMethod, request.Append(nil))
+	if !v.snapshots {
+		return askState(ctx, v.caller, wire.EnterMethod, request.Append(nil))
+	}
+	reply, err := v.caller.Call(ctx, wire.PinMethod, request.Append(nil))
+	if err == nil {
+		v.pinned, err = wire.ParsePinned(reply)
+	}
+	return v.pinned.GateState, err
 }
 
 func (v *modelVisit) start(ctx context.Context) (wire.GateState, error) {

@@ -54,6 +54,8 @@ func (h *gateStream) request(_ context.Context, body []byte) (wire.Status, []byt
 	switch {
 	case h.rank == nil:
 		return wire.Unknown, nil
+	case h.rank.Snapshots != nil: // whose handle such a holder cannot even parse
+		return wire.BadRequest, nil
 	case !request.Write:
 		h.place = h.rank.Gate.Read(wire.Stamp{Version: request.AtLeast})
 	case h.rank.OpenToWriters():

@@ -1,6 +1,7 @@
 package session
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"slices"
@@ -35,6 +36,14 @@ type batches struct {
 	*model.Plan
 	merged    *model.Merged
 	differing int // how many keys were known to differ between ranks
+	// bound has the plan's copies from each combination of snapshots that was read lately, the
+	// latest first. A model without snapshots has only one.
+	bound []binding
+}
+
+// binding is a plan's copies, from or to certain buffers.
+type binding struct {
+	snapshots []wire.BufferID // by rank, or nil for the buffers of the tables themselves
 	// waves run one after another. There are several only if destinations overlap.
 	waves []Batch
 }
@@ -66,6 +75,12 @@ func (p *Plan) Release() {
 }
 
 func (b *batches) release() {
+	for i := range b.bound {
+		b.bound[i].release()
+	}
+}
+
+func (b *binding) release() {
 	for _, wave := range b.waves {
 		wave.Release()
 	}
@@ -86,10 +101,37 @@ func (p *Plan) build(holder Holder, view *View) (*batches, error) {
 	if err != nil {
 		return nil, err
 	}
-	b := &batches{Plan: plan, merged: view.Merged, differing: len(differing), waves: []Batch{holder.NewBatch()}}
+	first, err := p.bind(holder, plan.Moves, nil)
+	if err != nil {
+		return nil, err
+	}
+	if !slices.ContainsFunc(view.Ranks, func(r wire.Rank) bool { return r.Versions.HasSnapshots() }) {
+		plan.Moves = nil
+	}
+	return &batches{Plan: plan, merged: view.Merged, differing: len(differing), bound: []binding{first}}, nil
+}
+
+// bufferName tells the buffers of all owners apart.
+type bufferName struct {
+	owner wire.Instance
+	id    wire.BufferID
+}
+
+func nameOf(h *wire.Handle) bufferName { return bufferName{h.Owner.Instance, h.ID} }
+
+// bind makes the batches of some moves, in which it replaces those buffers.
+func (p *Plan) bind(holder Holder, moves []model.Move, replace map[bufferName]*wire.Handle) (binding, error) {
+	b := binding{waves: []Batch{holder.NewBatch()}}
 	var problems model.Problems
 	anyAliased := false
-	for _, move := range plan.Moves {
+	for _, move := range moves {
+		if replace != nil {
+			move.Copies = slices.Clone(move.Copies)
+			for i := range move.Copies {
+				c := &move.Copies[i]
+				c.Buffer = cmp.Or(replace[nameOf(c.Buffer)], c.Buffer)
+			}
+		}
 		if move.Aliased && anyAliased { // a batch can see races only in local memory
 			b.waves = append(b.waves, holder.NewBatch())
 		}
@@ -106,15 +148,48 @@ func (p *Plan) build(holder Holder, view *View) (*batches, error) {
 			b.waves = append(b.waves, next)
 		}
 	}
-	b.Moves = nil
-	if err := problems.Err(model.CannotTransfer); err != nil {
+	err := problems.Err(model.CannotTransfer)
+	if err != nil {
 		b.release()
-		return nil, err
 	}
-	return b, nil
+	return b, err
 }
 
-func (b *batches) run(ctx context.Context) error {
+// from returns the copies from the snapshots that a reader is inside. The caller has the turn.
+func (p *Plan) from(v *Visits, view *View, b *batches) (found binding, err error) {
+	if !v.anySnapshots() {
+		return b.bound[0], nil
+	}
+	ids, replace := make([]wire.BufferID, len(v.Snapshots)), map[bufferName]*wire.Handle{}
+	for i := range v.Snapshots {
+		buffer := v.Snapshots[i].Buffer
+		if entries := view.Ranks[i].Table.Entries; buffer.Owner != nil && len(entries) > 0 {
+			ids[i], replace[nameOf(&entries[0].Shards[0].Buffer)] = buffer.ID, &buffer
+		}
+	}
+	if at := slices.IndexFunc(b.bound, func(one binding) bool { return slices.Equal(one.snapshots, ids) }); at >= 0 {
+		found = b.bound[at]
+	} else if found, err = p.bind(p.model.holder, b.Moves, replace); err != nil {
+		return found, err
+	}
+	found.snapshots = ids
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	kept := []binding{found}
+	for _, one := range b.bound {
+		switch {
+		case slices.Equal(one.snapshots, ids):
+		case one.snapshots == nil || len(kept) == wire.MaxSnapshots:
+			one.release()
+		default:
+			kept = append(kept, one)
+		}
+	}
+	b.bound = kept
+	return found, nil
+}
+
+func (b *binding) run(ctx context.Context) error {
 	for _, wave := range b.waves {
 		if err := wave.Run(ctx); err != nil {
 			return err
@@ -135,7 +210,7 @@ func (p *Plan) Run(ctx context.Context, deadline time.Time) (result Result, err 
 	if p.request.Kind == wire.Write {
 		result.Version, err = retry(ctx, func() (int64, error) { return p.write(ctx, deadline, &result) })
 	} else {
-		result.Version, err = Read(ctx, p.model.gates(p.model.holder), deadline, func(v *Visits) error { return p.read(ctx, v, &result) })
+		result.Version, err = Read(ctx, p.model.gates(p.model.holder), deadline, func(v *Visits) error { return p.read(v.Context, v, &result) })
 	}
 	return result, err
 }
@@ -156,7 +231,11 @@ func (p *Plan) read(ctx context.Context, v *Visits, result *Result) (err error) 
 	if b, err = p.current(result.View); err != nil {
 		return err
 	}
-	return b.run(ctx)
+	bound, err := p.from(v, result.View, b)
+	if err != nil {
+		return err
+	}
+	return bound.run(ctx)
 }
 
 // current returns the batches for a view. The caller has the turn.
@@ -192,7 +271,7 @@ func (p *Plan) write(ctx context.Context, deadline time.Time, result *Result) (i
 		}
 		return err
 	}
-	return writeOnce(ctx, p.model.gates(holder), deadline, true, prepare, func(ctx context.Context) error { return b.run(ctx) })
+	return writeOnce(ctx, p.model.gates(holder), deadline, true, prepare, func(ctx context.Context) error { return b.bound[0].run(ctx) })
 }
 
 // compare makes the comparisons that have not been made in this generation, and returns warnings.

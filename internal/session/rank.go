@@ -3,6 +3,7 @@
 package session
 
 import (
+	"cmp"
 	"reflect"
 	"slices"
 	"sync"
@@ -21,6 +22,8 @@ import (
 // Rank is an owner's part of a model: a gate, and the tensors behind it.
 type Rank struct {
 	Gate *gate.Gate
+	// Snapshots is nil unless copies are served in place of the tensors. The rank then has no table of its own.
+	Snapshots *Snapshots
 
 	regions  *region.Table
 	versions *region.Region
@@ -44,6 +47,11 @@ func (r *Rank) Documents() (wire.Table, wire.Outline) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return r.table, r.outline
+}
+
+func (r *Rank) liveOutline() wire.Outline {
+	_, outline := r.Documents()
+	return outline
 }
 
 // SetTable replaces the rank's tensors, whose buffers have to be this process's. The rank
@@ -75,19 +83,38 @@ func (r *Rank) SetTable(entries []wire.Entry) error {
 	return err
 }
 
+const cannotExpose = "cannot expose the model"
+
+func checkCount(tensors int) error {
+	if tensors > wire.MaxKeys {
+		return fault.Errorf(fault.Invalid, "a model can have %d tensors in one process, not %d", wire.MaxKeys, tensors)
+	}
+	return nil
+}
+
+// checkKey reports whether a key can join those that have been seen, and adds it to them.
+func checkKey(key string, seen map[string]bool, problems *model.Problems) (ok bool) {
+	switch {
+	case len(key) > wire.MaxKeySize:
+		problems.Add(key, "a key can have %d bytes, not %d", wire.MaxKeySize, len(key))
+	case seen[key]:
+		problems.Add(key, "is there twice")
+	default:
+		seen[key], ok = true, true
+	}
+	return ok
+}
+
 func (r *Rank) buffersOf(entries []wire.Entry) (map[wire.BufferID]*region.Region, error) {
-	if len(entries) > wire.MaxKeys {
-		return nil, fault.Errorf(fault.Invalid, "a model can have %d tensors in one process, not %d", wire.MaxKeys, len(entries))
+	if err := checkCount(len(entries)); err != nil {
+		return nil, err
 	}
 	buffers, keys := map[wire.BufferID]*region.Region{}, map[string]bool{}
 	var problems model.Problems
 	for i := range entries {
 		e := &entries[i]
 		switch {
-		case len(e.Key) > wire.MaxKeySize:
-			problems.Add(e.Key, "a key can have %d bytes, not %d", wire.MaxKeySize, len(e.Key))
-		case keys[e.Key]:
-			problems.Add(e.Key, "is there twice")
+		case !checkKey(e.Key, keys, &problems):
 		case len(e.Shards) != 1:
 			problems.Add(e.Key, "is not one tensor of this process")
 		default:
@@ -98,9 +125,8 @@ func (r *Rank) buffersOf(entries []wire.Entry) (map[wire.BufferID]*region.Region
 				problems.Add(e.Key, "has been dropped, or is another process's")
 			}
 		}
-		keys[e.Key] = true
 	}
-	return buffers, problems.Err("cannot expose the model")
+	return buffers, problems.Err(cannotExpose)
 }
 
 // SetOutline replaces the outline, as SetTable does the tensors.
@@ -132,9 +158,8 @@ func (r *Rank) retire(buffers []*region.Region) []*region.Region {
 	return slices.Clone(r.retired)
 }
 
-// drop closes the gate and drops every tensor. It returns the buffers that are still in use.
+// drop drops every tensor, once the gate has closed. It returns the buffers that are still in use.
 func (r *Rank) drop() []*region.Region {
-	r.Gate.Close()
 	r.mu.Lock()
 	var all []*region.Region
 	for _, buffer := range r.buffers {
@@ -145,27 +170,44 @@ func (r *Rank) drop() []*region.Region {
 	return r.retire(all)
 }
 
-// describe adds the generations of the rank's documents to the state of its gate.
+// look answers a holder that takes no place.
+func (r *Rank) look() (wire.Status, []byte) {
+	if r.Snapshots != nil {
+		return r.describe(r.Snapshots.state())
+	}
+	return r.describe(r.Gate.State())
+}
+
+// describe adds the generations of the rank's documents to the state of its gate. A snapshot's has them already.
 func (r *Rank) describe(state wire.GateState) (wire.Status, []byte) {
-	r.mu.Lock()
-	state.Table, state.Outline = r.table.Generation, r.outline.Generation
-	r.mu.Unlock()
+	if r.Snapshots == nil {
+		table, outline := r.Documents()
+		state.Table, state.Outline = table.Generation, outline.Generation
+	}
 	return wire.OK, state.Append(nil)
+}
+
+// document returns the table or outline that a holder asks for, unless that has been replaced.
+func (r *Rank) document(f *wire.Fetch) (text string, ok bool) {
+	if r.Snapshots != nil {
+		return r.Snapshots.document(f)
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if f.Outline {
+		return r.outline.Text, r.outline.Generation == f.Generation
+	}
+	if r.encoded == "" {
+		r.encoded = string(r.table.Append(nil))
+	}
+	return r.encoded, r.table.Generation == f.Generation
 }
 
 // page answers a [wire.Fetch].
 func (r *Rank) page(f *wire.Fetch) []byte {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	document, generation := r.outline.Text, r.outline.Generation
-	if !f.Outline {
-		if r.encoded == "" {
-			r.encoded = string(r.table.Append(nil))
-		}
-		document, generation = r.encoded, r.table.Generation
-	}
+	document, ok := r.document(f)
 	size := int64(len(document))
-	if generation != f.Generation || f.Offset < 0 || f.Offset > size {
+	if !ok || f.Offset < 0 || f.Offset > size {
 		return nil
 	}
 	return (&wire.Page{Size: size, Text: []byte(document[f.Offset:min(f.Offset+wire.PageSize, size)])}).Append(nil)
@@ -184,12 +226,23 @@ func (r *Rank) hash(entry int64, at wire.Stamp) (uint64, wire.Status) {
 	if known {
 		return sum, wire.OK
 	}
+	sum, status := r.hashIn(entries, entry, nil)
+	if status == wire.OK {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		hashes[entry] = sum
+	}
+	return sum, status
+}
+
+// hashIn computes an entry's hash: in its own buffer, or in a snapshot unless that is nil.
+func (r *Rank) hashIn(entries []wire.Entry, entry int64, snapshot *wire.Range) (uint64, wire.Status) {
 	if entry < 0 || entry >= int64(len(entries)) {
 		return 0, wire.BadRequest
 	}
 	t := &entries[entry]
 	s := &t.Shards[0]
-	buffer, status := r.regions.Acquire(&s.Buffer.Range, wire.Read, 0)
+	buffer, status := r.regions.Acquire(cmp.Or(snapshot, &s.Buffer.Range), wire.Read, 0)
 	if buffer == nil {
 		return 0, status
 	}
@@ -198,8 +251,5 @@ func (r *Rank) hash(entry int64, at wire.Stamp) (uint64, wire.Status) {
 	if !s.Empty() && stage.Scan(buffer, s.Shape, t.ItemSize, view, hasher) != nil {
 		return 0, wire.BadMemory
 	}
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	hashes[entry] = hasher.Sum64()
-	return hashes[entry], wire.OK
+	return hasher.Sum64(), wire.OK
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"monarch_rdma/internal/fault"
@@ -24,6 +25,8 @@ type Visits struct {
 	gates    []Gate
 	deadline time.Time // zero for none
 	all      []visit
+	aim      gate.Aim
+	reading  atomic.Bool // set once a reader is inside every gate
 	// States has what each gate last said.
 	States []wire.GateState
 	// Snapshots has, while a reader is inside every gate, the copy that it has been let into at
@@ -69,6 +72,20 @@ func (v *Visits) allInside() bool {
 	return !slices.ContainsFunc(v.States, func(s wire.GateState) bool { return !s.Inside })
 }
 
+func (v *Visits) anySnapshots() bool {
+	return slices.ContainsFunc(v.gates, func(g Gate) bool { return g.Versions.HasSnapshots() })
+}
+
+// holdsUpATrainer reports whether the reader is inside a gate whose updates wait for it.
+func (v *Visits) holdsUpATrainer() bool {
+	for i, s := range v.States {
+		if s.Inside && !v.gates[i].Versions.HasSnapshots() {
+			return true
+		}
+	}
+	return false
+}
+
 // request returns an Enter that carries the holder's deadline.
 func (v *Visits) request(wait time.Duration) wire.Enter {
 	request := wire.Enter{Wait: int64(wait)}
@@ -87,10 +104,15 @@ func Read(ctx context.Context, gates []Gate, deadline time.Time, read func(*Visi
 		if err != nil {
 			return 0, err
 		}
+		defer v.keepAlive(ctx)()
 		if err := v.enterTogether(ctx); err != nil {
 			return 0, v.explain(err)
 		}
+		v.startReading()
 		version, failure := gate.Version(v.States), read(v)
+		if ctx.Err() == nil && v.Context.Err() != nil {
+			return 0, errLostPlace
+		}
 		late := ctx.Err() != nil // too late to ask whether it was put out, and so met an update's work
 		if late && (errors.Is(failure, fault.Dropped) || errors.Is(failure, fault.Invalid)) {
 			return 0, context.Cause(ctx)
@@ -110,6 +132,15 @@ func Read(ctx context.Context, gates []Gate, deadline time.Time, read func(*Visi
 	})
 }
 
+func (v *Visits) startReading() {
+	for i, one := range v.all {
+		if one, ok := one.(*modelVisit); ok {
+			v.Snapshots[i] = one.pinned.Snapshot(v.gates[i].Versions.Owner)
+		}
+	}
+	v.reading.Store(true)
+}
+
 const (
 	// round is how long a reader waits at the gates before it compares them again.
 	round = 200 * time.Millisecond
@@ -122,19 +153,24 @@ const (
 	firstLag = 500 * time.Millisecond
 )
 
-var errSilent = errors.New("an owner has not replied")
+var (
+	errSilent = errors.New("an owner has not replied")
+	// errLetIn ends a round early. A reader that sat in a snapshot which the other ranks have
+	// passed would keep that copy from those who can use it.
+	errLetIn = errors.New("a gate has let the reader in")
+)
 
 // enterTogether returns once the reader is inside every gate, and the ranks agree.
 //
 // Ranks that train together wait for each other inside their updates. So a reader that
 // is inside one gate and waits at another may be holding up both. It does that only
-// briefly, and otherwise leaves them all and waits for the rank that is behind.
+// briefly, and otherwise leaves them all and waits for the rank that is behind. A place
+// among snapshots holds up no trainer, so it keeps those.
 func (v *Visits) enterTogether(ctx context.Context) error {
-	var target wire.Stamp
 	for rounds, lag := 1, firstLag; ; {
-		agreed, err := v.gather(ctx, &target, rounds, lag)
+		agreed, err := v.gather(ctx, rounds, lag)
 		if errors.Is(err, errSilent) {
-			if err := v.leaveAllBut(ctx, -1); err != nil { // which returns once that owner replies
+			if err := v.leave(ctx, func(int) bool { return true }); err != nil { // which returns once that owner replies
 				return err
 			}
 			lag *= 2
@@ -144,11 +180,11 @@ func (v *Visits) enterTogether(ctx context.Context) error {
 			return err
 		}
 		behind := slices.IndexFunc(v.States, func(s wire.GateState) bool { return !s.Inside })
-		if err := v.leaveAllBut(ctx, behind); err != nil {
+		if err := v.leave(ctx, func(i int) bool { return i != behind && !v.gates[i].Versions.HasSnapshots() }); err != nil {
 			return err
 		}
 		request := v.request(longWait)
-		request.Least = target
+		request.Least = v.aim.Target
 		state, err := v.all[behind].enter(ctx, request)
 		if err != nil {
 			return err
@@ -162,9 +198,9 @@ func (v *Visits) enterTogether(ctx context.Context) error {
 	}
 }
 
-func (v *Visits) leaveAllBut(ctx context.Context, kept int) error {
+func (v *Visits) leave(ctx context.Context, which func(i int) bool) error {
 	return v.each(ctx, func(ctx context.Context, i int) (err error) {
-		if i != kept {
+		if which(i) {
 			_, err = v.all[i].exit(ctx, 0)
 			v.States[i].Inside = false
 		}
@@ -188,7 +224,7 @@ func (v *Visits) askWithin(ctx context.Context, limit time.Duration, f func(ctx 
 
 // gather queues at every gate for the target, which it moves to the newest step that any
 // rank has or is about to have. It gives up after some rounds of being inside only some.
-func (v *Visits) gather(ctx context.Context, target *wire.Stamp, rounds int, lag time.Duration) (agreed bool, err error) {
+func (v *Visits) gather(ctx context.Context, rounds int, lag time.Duration) (agreed bool, err error) {
 	haveMarks := !slices.ContainsFunc(v.gates, func(g Gate) bool { return !g.Versions.HasModelService() })
 	for wait, keep := time.Duration(0), false; ; {
 		if len(v.gates) == 1 {
@@ -199,9 +235,19 @@ func (v *Visits) gather(ctx context.Context, target *wire.Stamp, rounds int, lag
 				return v.States[i], nil
 			}
 			request := v.request(wait)
-			request.Least = *target
-			return v.all[i].enter(ctx, request)
+			request.Least = v.aim.Target
+			state, err := v.all[i].enter(ctx, request)
+			if err == nil && state.Inside && wait > 0 && len(v.gates) > 1 && v.gates[i].Versions.HasSnapshots() {
+				err = errLetIn
+			}
+			return state, err
 		})
+		if errors.Is(err, errLetIn) {
+			if wait = 0; v.holdsUpATrainer() {
+				rounds++ // the one that was cut short does not count
+			}
+			continue
+		}
 		if err != nil {
 			return false, err
 		}
@@ -209,18 +255,29 @@ func (v *Visits) gather(ctx context.Context, target *wire.Stamp, rounds int, lag
 		switch {
 		case agreed:
 			return true, nil
-		case newest != *target && len(v.gates) > 1:
-			*target, wait, keep = newest, 0, false
+		case len(v.gates) > 1 && v.moveTarget(newest, wait > 0):
+			wait, keep = 0, false
 			continue
 		case v.allInside(): // correct owners agree once all have let the reader in at one target
 			return false, fmt.Errorf("%w: a gate let a reader in too early", wire.ErrProtocol)
-		case slices.ContainsFunc(v.States, func(s wire.GateState) bool { return s.Inside }):
+		case v.holdsUpATrainer():
 			if rounds--; rounds < 0 {
 				return false, nil
 			}
 		}
 		wait, keep = round, true
 	}
+}
+
+// moveTarget follows the newest step that any rank has or is about to have, and reports whether the target has changed.
+func (v *Visits) moveTarget(newest wire.Stamp, waited bool) bool {
+	old := v.aim.Target
+	if v.anySnapshots() {
+		v.aim.Adjust(newest, slices.ContainsFunc(v.States, func(s wire.GateState) bool { return s.Inside }), waited)
+	} else {
+		v.aim.Target = newest
+	}
+	return v.aim.Target != old
 }
 
 // maxNamed is how many ranks an error names at each version.
@@ -238,15 +295,23 @@ func (v *Visits) explain(err error) error {
 		if s.Committed.Missed > 0 {
 			where += fmt.Sprintf(" after %d failed updates", s.Committed.Missed)
 		}
-		if !v.gates[i].Versions.HasModelService() {
+		switch versions := v.gates[i].Versions; {
+		case !versions.HasModelService():
 			where = fmt.Sprintf("or about to have version %d", s.Next.Version)
-		} else if s.Next != s.Committed {
+		case s.Next == s.Committed:
+		case versions.HasSnapshots():
+			where += ", with a later one waiting for a free snapshot"
+		default:
 			where += ", with an update under way or failed"
 		}
 		if ranks[where] == nil {
 			order = append(order, where)
 		}
 		ranks[where] = append(ranks[where], fmt.Sprintf("rank %d (%s)", i, v.gates[i].Versions.Owner))
+	}
+	if len(v.States) == 1 && v.anySnapshots() {
+		return fault.Errorf(fault.Timeout, "%w with no version to read: the newest is not in a snapshot yet, "+
+			"since others are still reading, or it is being copied or could not be", err)
 	}
 	if len(v.States) == 1 {
 		return fault.Errorf(fault.Timeout, "%w with no version to read: an update is under way or has failed", err)

@@ -28,10 +28,14 @@ func (s *Server) Add(versions *region.Region, version int64) *Rank {
 	show := func(version int64) { s.counters.Set(versions, version) }
 	show(version)
 	r := &Rank{Gate: gate.New(version, show), regions: s.regions, versions: versions}
+	s.insert(r)
+	return r
+}
+
+func (s *Server) insert(r *Rank) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.ranks[versions.ID] = r
-	return r
+	s.ranks[r.versions.ID] = r
 }
 
 // Find returns the rank whose versions are that buffer, or nil if it has been dropped.
@@ -60,6 +64,11 @@ func (s *Server) Revoke(batch []*region.Revocation) {
 		if r == nil {
 			continue
 		}
+		r.Gate.Close()
+		freed := r.Snapshots == nil || r.Snapshots.close()
+		if !freed {
+			versions.Postpone()
+		}
 		inUse := r.drop()
 		for _, buffer := range inUse {
 			versions.Postpone()
@@ -67,7 +76,7 @@ func (s *Server) Revoke(batch []*region.Revocation) {
 				versions.HeldBy(pid)
 			}
 		}
-		if len(inUse) == 0 {
+		if freed && len(inUse) == 0 {
 			s.mu.Lock()
 			delete(s.ranks, versions.ID)
 			s.mu.Unlock()

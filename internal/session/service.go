@@ -52,11 +52,18 @@ type modelStream struct {
 
 // place is a holder's, at one rank's gate.
 type place struct {
-	*gate.Place
+	position
 	rank    *Rank
 	request wire.Enter
 	timers  []*time.Timer
 	writing bool // guarded by modelStream.mu
+}
+
+// position is a [*gate.Place], or at a rank that serves snapshots a [*pin].
+type position interface {
+	Settled() <-chan struct{}
+	State() wire.GateState
+	Leave() wire.GateState
 }
 
 // A replier computes a reply, without the lock. It may wait.
@@ -102,9 +109,13 @@ func (h *modelStream) noteIdle() {
 // apply is called with mu held. slow says that the reply may take a while.
 func (h *modelStream) apply(method wire.Method, body []byte) (reply replier, slow bool) {
 	switch method {
-	case wire.EnterMethod:
+	case wire.EnterMethod, wire.PinMethod:
 		if request, err := wire.ParseEnter(body); err == nil {
-			return h.enter(request)
+			return h.enter(request, method == wire.PinMethod)
+		}
+	case wire.RenewMethod:
+		if number, err := wire.ParseValue(body); err == nil {
+			return renew(h.places[number]), false
 		}
 	case wire.StartMethod:
 		if number, err := wire.ParseValue(body); err == nil {
@@ -122,7 +133,7 @@ func (h *modelStream) apply(method wire.Method, body []byte) (reply replier, slo
 	case wire.LookMethod:
 		if len(body) == wire.RangeSize {
 			versions := wire.ParseRange(body)
-			return h.withRank(&versions, func(r *Rank) (wire.Status, []byte) { return r.describe(r.Gate.State()) }), false
+			return h.withRank(&versions, (*Rank).look), false
 		}
 	case wire.FetchMethod:
 		if request, err := wire.ParseFetch(body); err == nil {
@@ -140,13 +151,15 @@ func (h *modelStream) withRank(versions *wire.Range, f func(*Rank) (wire.Status,
 	return func() (wire.Status, []byte) { return f(r) }
 }
 
-func (h *modelStream) enter(request wire.Enter) (reply replier, slow bool) {
+func (h *modelStream) enter(request wire.Enter, pins bool) (reply replier, slow bool) {
 	rank, p := h.server.Find(&request.Gate), h.places[request.Place]
 	switch {
 	case rank == nil:
 		return refuse(wire.Unknown), false
 	case request.Write && !rank.OpenToWriters():
 		return refuse(wire.ReadOnly), false
+	case pins != (rank.Snapshots != nil):
+		return refuse(wire.BadRequest), false
 	case p == nil && len(h.places) == maxPlaces:
 		return refuse(wire.TooMany), false
 	case p != nil && (p.rank != rank || p.writing || p.request.Write != request.Write):
@@ -168,6 +181,10 @@ func (h *modelStream) enter(request wire.Enter) (reply replier, slow bool) {
 		}
 		if rank.Gate.Closed() {
 			return wire.Unknown, nil
+		}
+		if pins {
+			pinned := p.position.(*pin).pinned()
+			return wire.OK, pinned.Append(nil)
 		}
 		return rank.describe(p.State())
 	}, !p.settled()
@@ -199,11 +216,15 @@ func (h *modelStream) add(rank *Rank, request wire.Enter) *place {
 	after := func(nanoseconds int64, f func()) {
 		p.timers = append(p.timers, time.AfterFunc(time.Duration(nanoseconds), f))
 	}
-	if request.Write {
-		p.Place = rank.Gate.Write(gate.Update{Remote: true})
-		after(request.Patience, p.EvictReaders)
-	} else {
-		p.Place = rank.Gate.Read(request.Least)
+	switch {
+	case request.Write:
+		writer := rank.Gate.Write(gate.Update{Remote: true})
+		p.position = writer
+		after(request.Patience, writer.EvictReaders)
+	case rank.Snapshots != nil:
+		p.position = rank.Snapshots.read(request.Least)
+	default:
+		p.position = rank.Gate.Read(request.Least)
 	}
 	if request.Deadline > 0 {
 		after(request.Deadline, func() { h.expire(p) })
@@ -232,12 +253,26 @@ func (h *modelStream) remove(p *place) *place {
 	return p
 }
 
-func (h *modelStream) start(p *place) replier {
-	if p == nil { // its deadline has passed
-		return func() (wire.Status, []byte) { return wire.OK, new(wire.GateState).Append(nil) }
+// report answers with the state of a place, which is nil once its deadline has passed.
+func (p *place) report() (wire.Status, []byte) {
+	if p == nil {
+		return wire.OK, new(wire.GateState).Append(nil)
 	}
-	p.writing = p.Start()
-	return func() (wire.Status, []byte) { return p.rank.describe(p.State()) }
+	return p.rank.describe(p.State())
+}
+
+func renew(p *place) replier {
+	if p != nil && p.rank.Snapshots != nil {
+		p.position.(*pin).renew()
+	}
+	return p.report
+}
+
+func (h *modelStream) start(p *place) replier {
+	if p != nil && p.request.Write {
+		p.writing = p.position.(*gate.Place).Start()
+	}
+	return p.report
 }
 
 func (h *modelStream) exit(request wire.Exit) replier {
@@ -247,7 +282,7 @@ func (h *modelStream) exit(request wire.Exit) replier {
 	case !p.writing:
 		state = h.remove(p).Leave()
 	case request.Writes > 0:
-		state = h.remove(p).Commit(request.Writes)
+		state = h.remove(p).position.(*gate.Place).Commit(request.Writes)
 	default: // a writer gives up by hanging up, so that it is fenced
 		return refuse(wire.BadRequest)
 	}
@@ -258,14 +293,13 @@ func (h *modelStream) digest(p *place, entries []int64) replier {
 	return func() (wire.Status, []byte) {
 		var hashes wire.Hashes
 		for _, entry := range entries {
-			if p == nil || h.ctx.Err() != nil {
+			if p == nil || h.ctx.Err() != nil || !p.settled() {
 				return wire.OK, nil
 			}
-			state := p.State()
-			if !state.Inside {
+			hash, status := p.hash(entry)
+			if !p.State().Inside {
 				return wire.OK, nil
 			}
-			hash, status := p.rank.hash(entry, state.Committed)
 			if status != wire.OK {
 				return status, nil
 			}
@@ -273,6 +307,17 @@ func (h *modelStream) digest(p *place, entries []int64) replier {
 		}
 		return wire.OK, hashes.Append(nil)
 	}
+}
+
+// hash returns an entry's, which means nothing unless the place is still inside afterwards.
+func (p *place) hash(entry int64) (uint64, wire.Status) {
+	if pinned, ok := p.position.(*pin); ok {
+		return pinned.hash(entry)
+	}
+	if state := p.State(); state.Inside {
+		return p.rank.hash(entry, state.Committed)
+	}
+	return 0, wire.OK
 }
 
 // end gives up every place. A writer's gate stays shut until its writes can no longer land.

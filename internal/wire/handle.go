@@ -177,7 +177,7 @@ func checkExtensions(r *reader) error {
 		if r.short {
 			return errDamaged
 		}
-		if required {
+		if required && name != snapshotsName {
 			return needsUpgrade(fmt.Sprintf("needs the extension %q", name))
 		}
 	}

@@ -117,8 +117,12 @@ func (s *GateState) Append(b []byte) []byte {
 // ParseGateState decodes the state.
 func ParseGateState(b []byte) (GateState, error) {
 	r := reader{rest: b}
-	s := GateState{r.stamp(), r.stamp(), r.i64(), r.i64(), r.u8() != 0}
+	s := r.gateState()
 	return s, r.check("state of a gate")
+}
+
+func (r *reader) gateState() GateState {
+	return GateState{r.stamp(), r.stamp(), r.i64(), r.i64(), r.u8() != 0}
 }
 
 // PageSize is the most of a document that one reply holds.

@@ -67,7 +67,8 @@ func (m Model) Keys() []string {
 	return slices.Clone(m.merged.Keys)
 }
 
-// Tensor returns one of them, whose transfers take no notice of versions.
+// Tensor returns one of them, whose transfers take no notice of versions. That of a rank
+// that serves snapshots is dropped as soon as a later version is copied.
 func (m Model) Tensor(key string) (Tensor, bool) {
 	if m.merged == nil || m.merged.Tensor(key) == nil {
 		return Tensor{}, false
@@ -127,12 +128,19 @@ type Named[T Tensor | Array] struct {
 	Value T
 }
 
-// ModelOptions adjust [Manager.ExposeModel].
+// ModelOptions adjust [Manager.ExposeModel] and [Manager.ExposeSnapshots].
 type ModelOptions struct {
 	Version int64  // the first
 	Outline string // see [ModelOwner.SetOutline]
 	// Changing tells holders that SetTensors may give the model other keys, shapes or dtypes.
 	Changing bool
+}
+
+func (o *ModelOptions) check() error {
+	if o.Version < 0 {
+		return invalid("a version cannot be negative, as %d is", o.Version)
+	}
+	return nil
 }
 
 // ModelOwner is an owner's side of a model, or of its rank of one.
@@ -146,8 +154,8 @@ type ModelOwner struct {
 // they are dropped with it. Keys that are tied share one [Tensor]. With [ReadOnly], holders
 // can neither update nor drop the model.
 func (m *Manager) ExposeModel(tensors []Named[Tensor], options ModelOptions, access ...ExposeOption) (*ModelOwner, error) {
-	if options.Version < 0 {
-		return nil, invalid("a version cannot be negative, as %d is", options.Version)
+	if err := options.check(); err != nil {
+		return nil, err
 	}
 	versions, rank, err := m.newRank(options.Version, access)
 	if err != nil {
@@ -187,6 +195,9 @@ func (o *ModelOwner) StartUpdateTo(version int64, timeout time.Duration) (*Updat
 // SetTensors replaces all the model's tensors, during an update. Holders find the new ones
 // through the handles that they have. Those that are no longer among them are dropped.
 func (o *ModelOwner) SetTensors(tensors []Named[Tensor]) error {
+	if o.rank.Snapshots != nil {
+		return invalid("this model serves snapshots: use SetOriginals")
+	}
 	entries := make([]wire.Entry, len(tensors))
 	for i, t := range tensors {
 		entries[i] = wire.Entry{Key: t.Key, Tensor: t.Value.tensor}

@@ -2,12 +2,14 @@ package rdma
 
 import (
 	"context"
+	"log/slog"
 	"slices"
 	"time"
 
 	"monarch_rdma/internal/counter"
 	"monarch_rdma/internal/fault"
 	"monarch_rdma/internal/gate"
+	"monarch_rdma/internal/region"
 	"monarch_rdma/internal/session"
 	"monarch_rdma/internal/wire"
 )
@@ -25,24 +27,36 @@ func (m *Manager) NewVersions(options ...ExposeOption) (Buffer, error) {
 }
 
 func (m *Manager) newRank(version int64, options []ExposeOption) (Buffer, *session.Rank, error) {
+	b, versions, err := m.newCounter(options)
+	if err != nil {
+		return Buffer{}, nil, err
+	}
+	return b, m.server.Load().models.Add(versions, version), nil
+}
+
+// newCounter exposes the word that shows a rank's version.
+func (m *Manager) newCounter(options []ExposeOption) (Buffer, *region.Region, error) {
 	b, err := m.Expose(counter.NewWord(), append([]ExposeOption{Immutable()}, options...)...)
 	if err != nil {
 		return Buffer{}, nil, err
 	}
-	s := m.server.Load()
-	versions := s.regions.Find(b.handle.ID)
+	versions := m.server.Load().regions.Find(b.handle.ID)
 	if versions == nil {
 		return Buffer{}, nil, fault.ErrClosed
 	}
 	b.handle.AnnounceModelService()
-	return b, s.models.Add(versions, version), nil
+	return b, versions, nil
 }
 
 // Update is an owner's change to the buffers that some versions count.
 type Update struct {
 	// Ready ends when the buffers may be changed.
 	Ready *Transfer
-	place *gate.Place
+
+	manager   *Manager
+	owner     *wire.Owner
+	place     *gate.Place
+	snapshots *session.SnapshotUpdate // nil unless the model serves them
 }
 
 // StartUpdate asks for an update. Readers that are still reading after the
@@ -63,49 +77,92 @@ func (m *Manager) startUpdate(versions Buffer, update gate.Update, timeout time.
 	owner, rank := versions.handle.Owner, m.server.Load().models.Find(&versions.handle.Range)
 	if rank == nil {
 		t.core.Conclude("update", owner, wire.Unknown.Err())
-		return &Update{Ready: t}, nil
+		return &Update{Ready: t, manager: m, owner: owner}, nil
 	}
 	place := rank.Gate.Write(update)
+	u, quiet := &Update{Ready: t, manager: m, owner: owner, place: place}, place.Settled()
+	if rank.Snapshots != nil {
+		u.snapshots = rank.Snapshots.Update(place)
+		quiet = u.snapshots.Quiet
+	}
 	outcome := func(cause error) error {
 		switch state := place.State(); {
 		case rank.Gate.Closed():
 			return wire.Unknown.Err()
 		case !state.Inside:
 			return fault.Errorf(fault.KindOf(cause), "%w: another update has not ended", cause)
+		case !isClosed(quiet):
+			return fault.Errorf(fault.KindOf(cause), "%w: a snapshot is still being made", cause)
 		case update.Numbered && update.Version <= state.Committed.Version:
 			return invalid("the version has to rise, but %d would follow %d", update.Version, state.Committed.Version)
 		}
 		return nil
 	}
-	if isClosed(place.Settled()) {
+	if isClosed(place.Settled()) && isClosed(quiet) {
 		t.core.Conclude("update", owner, outcome(nil))
 	} else {
 		t.core.Perform("update", owner, func(ctx context.Context) (int64, error) {
 			session.Await(ctx, place, timeout)
+			await(ctx, quiet)
 			return 0, outcome(context.Cause(ctx))
 		})
 	}
-	return &Update{t, place}, nil
+	return u, nil
 }
 
 // Begin says, once Ready has succeeded, that the buffers are about to change.
 func (u *Update) Begin() {
-	if u.place != nil {
+	if u.snapshots != nil {
+		u.snapshots.Begin()
+	} else if u.place != nil {
 		u.place.Start()
 	}
 }
 
 // End ends the update. If it has begun and is complete, the version goes up by
 // one, or to the update's own. If it has begun and is not, reads wait for the next that is.
+//
+// A model that serves snapshots goes on serving its last copy instead. There, a complete
+// update is [Update.Commit], whose failure End can only log.
 func (u *Update) End(complete bool) {
 	u.Ready.Cancel()
 	switch {
 	case u.place == nil:
+	case u.snapshots != nil && complete:
+		if err := u.snapshots.Publish()(context.Background()); err != nil {
+			u.manager.log(slog.LevelWarn, "%v", err)
+		}
+	case u.snapshots != nil:
+		u.snapshots.Abandon()
 	case complete:
 		u.place.Commit(0)
 	default:
 		u.place.Leave()
 	}
+}
+
+// Commit ends a complete update. If the model serves snapshots and a copy is free, it returns
+// once that has been made. If that fails, or ctx ends first, the update has failed.
+func (u *Update) Commit(ctx context.Context) error {
+	defer u.End(false) // unless it has started
+	return run(ctx, u.StartCommit)
+}
+
+// StartCommit is [Update.Commit] without the wait. After an error, the update has yet to be ended.
+func (u *Update) StartCommit() (*Transfer, error) {
+	t, err := u.manager.newTransfer(1, NoTimeout)
+	if err != nil {
+		return nil, err
+	}
+	if u.snapshots == nil {
+		u.End(true)
+		t.core.Conclude("update", u.owner, nil)
+		return t, nil
+	}
+	u.Ready.Cancel()
+	wait := u.snapshots.Publish()
+	t.core.Perform("update", u.owner, func(ctx context.Context) (int64, error) { return 0, wait(ctx) })
+	return t, nil
 }
 
 // ReadVersion runs the action, as often as it takes, while all the versions
