@@ -28,6 +28,9 @@ find_headers() {
 	done
 }
 
+# The time limit is for a whole package, which may share the machine with other suites.
+test_go() { go test -race -count=1 -timeout 30m ./...; }
+
 # conda_forge NAME PACKAGE installs into _build/NAME.
 conda_forge() { [[ -d _build/$1 ]] || micromamba create --quiet --yes --prefix "$PWD/_build/$1" --channel conda-forge "$2" >/dev/null; }
 

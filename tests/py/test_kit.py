@@ -80,6 +80,7 @@ def states(report):
     return {name: state for state, name in re.findall(r"^(\w+(?: OUT)?) +[\d.]+ s (.*)", report, re.M)}
 
 
+@pytest.mark.builds
 def test_kit_is_small_and_starts_on_each_python(kit):
     assert sum(path.stat().st_size for path in kit.rglob("*")) <= 40 * MIB
     for python in PYTHONS:
@@ -87,6 +88,7 @@ def test_kit_is_small_and_starts_on_each_python(kit):
     assert "lacks torch and pytest" in run(sys.executable, "-S", kit / "run", env={}, status=2).stderr
 
 
+@pytest.mark.builds
 def test_packing_refuses_a_kit_that_is_too_large_and_a_folder_in_use(kit, tmp_path):
     (wheel := tmp_path / "large.whl").write_bytes(bytes(39 * MIB))
     assert "may have 40" in run(ROOT / "scripts/test-kit", tmp_path / "kit", wheel, env=TOOLS, status=1).stderr

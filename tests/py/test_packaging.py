@@ -18,6 +18,7 @@ def built(tmp_path_factory):
     return build(tmp_path_factory.getbasetemp())
 
 
+@pytest.mark.builds
 def test_wheel_is_small_typed_manylinux_and_abi3(built):
     wheel = built["wheel"]
     assert wheel.name.startswith(f"monarch_rdma-{monarch_rdma.__version__}-cp310-abi3-manylinux")
@@ -27,8 +28,11 @@ def test_wheel_is_small_typed_manylinux_and_abi3(built):
     run("abi3audit", "--strict", wheel, env=TOOLS)
 
 
-@pytest.mark.parametrize("python", PYTHONS, ids=range(len(PYTHONS)))
-@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+# The two that build from source differ only in how pip gets it, so they share the interpreters out.
+INSTALLS = [*(("wheel", python) for python in PYTHONS), ("sdist", PYTHONS[0]), ("git", PYTHONS[-1])]
+
+
+@pytest.mark.parametrize(("kind", "python"), INSTALLS, ids=[kind for kind, _ in INSTALLS])
 def test_install_needs_nothing_else_and_transfers(built, tmp_path, python, kind):
     run(python, "-m", "venv", tmp_path, env=BARE)
     without_go = BARE | {"PATH": str(tmp_path / "bin")}
@@ -39,6 +43,7 @@ def test_install_needs_nothing_else_and_transfers(built, tmp_path, python, kind)
     assert done.stdout.count("256 MiB write") == 2
 
 
+@pytest.mark.builds
 def test_go_builds_for_arm64():
     pytest.importorskip("ziglang", reason="the extra named dist is not installed")
     cross = {"GOARCH": "arm64", "CGO_ENABLED": "1", "CC": "python-zig cc -target aarch64-linux-gnu.2.17"}

@@ -25,6 +25,7 @@ def inspected(*wrapper):
     return json.loads(run(*wrapper, sys.executable, HERE / "surface.py").stdout)
 
 
+@pytest.mark.builds
 @each_release
 def test_python_names_parameters_and_commands_are_kept(release):
     pytest.importorskip("ray", reason="ray is not installed")
@@ -93,11 +94,13 @@ def go_breaks(release, scratch, flags=""):
     return run(apidiff, "-incompatible", scratch / "old", scratch / "new").stdout.splitlines()
 
 
+@pytest.mark.builds
 @each_release
 def test_go_api_is_kept(release, tmp_path):
     assert go_breaks(release, tmp_path) == []
 
 
+@pytest.mark.builds
 def test_go_comparison_notices_a_lost_method(tmp_path):
     release = RELEASES[0]
     (tmp_path / "more.go").write_text("package rdma\n\nfunc (*Manager) NeverReleased() {}\n")
