@@ -1,9 +1,15 @@
-"""Random weight loaders, each with an owner's tensors and a state for it to fill."""
+"""Weight loaders, random and handmade, each with an owner's tensors and a state for it to fill."""
 
+import copy
+import ctypes
+import itertools
 import math
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
+
+from monarch_rdma import StateDictBuffer, TensorShard
 
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 
@@ -194,3 +200,156 @@ class Case:
                         do(job, given)
 
         return load
+
+
+class Engine(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = (torch.nn.Parameter(torch.full((4, 6), value)) for value in (7.0, 8.0))
+        self.register_buffer("outside", torch.full((4, 6), 9.0), persistent=False)
+        self.scale, self.cache = 5.0, {}
+
+    def tensors(self):
+        found = (
+            self.state_dict() | vars(self) | self.cache | {"outside": self.outside, "scale": torch.tensor(self.scale)}
+        )
+        return {key: value for key, value in found.items() if isinstance(value, torch.Tensor)}
+
+    def equals(self, other):
+        ours, theirs = self.tensors(), other.tensors()
+        return list(ours) == list(theirs) and all(same_bits(ours[key], theirs[key]) for key in ours)
+
+
+def two_weights(version):
+    generator = torch.Generator().manual_seed(version)
+    weights = {key: torch.randn(4, 6, generator=generator) for key in "ab"}
+    weights["b"][0, 0] = 0.8 - version / 5
+    return weights
+
+
+def loader_with(action, engine):
+    """It copies "a", and leaves "b" to the action."""
+
+    @torch.no_grad()
+    def load(weights):
+        for key, tensor in weights:
+            engine.a.copy_(tensor) if key == "a" else action(engine, tensor)
+
+    return load
+
+
+def in_a_thread(engine, w):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(engine.b.data.copy_, w).result()
+
+
+def by_exact_type(engine, w):
+    assert type(w) is torch.Tensor
+    engine.b.copy_(w)
+
+
+def in_inference_mode(engine, w):
+    with torch.inference_mode():
+        engine.b.narrow(0, 0, 4).copy_(w.t().reshape(6, 4).to(torch.half).t())
+
+
+def swallowing_errors(engine, w):
+    try:
+        engine.b.copy_(w.clone().resize_(4, 6))
+    except BaseException:
+        engine.b.zero_()
+
+
+def in_a_cycle(engine, w):
+    cycle = [w]
+    cycle.append(cycle)
+    engine.b.copy_(w)
+
+
+def _as_stored(t):
+    return t.as_strided((4, 6), (6, 1))
+
+
+# What is done with "b", and the keys that it makes whole.
+ACTIONS = {
+    "rows padded": (lambda e, w: (e.b[:3].copy_(w[:3]), e.b[3:].data.fill_(0)), ""),
+    "columns padded": (lambda e, w: (e.b[:, 4:].zero_(), e.b[:, :4].copy_(w[:, :4])), ""),
+    "padded from a constant": (lambda e, w: (e.b[::2].copy_(w[:2]), e.b[1::2].copy_(torch.arange(6) * 2)), ""),
+    "row by row": (lambda e, w: [e.b.__setitem__(torch.tensor(3 - i), w[i]) for i in range(4)], ""),
+    "cat with out": (lambda e, w: torch.cat([w[2:], w[:2]], out=e.b.data), ""),
+    "layout changed in place": (lambda e, w: e.b.copy_(w.view(6, 4).t_()), ""),
+    "as a parameter": (lambda e, w: e.b.copy_(torch.nn.Parameter(w)), ""),
+    "as_strided": (lambda e, w: e.b.copy_(w.t().contiguous().as_strided((4, 6), (2, 3), 1)), ""),
+    "channels last": (lambda e, w: e.b.copy_(_as_stored(torch.stack([w.view(1, 2, 2, 6).movedim(3, 1)] * 2))), ""),
+    "looks real": (lambda e, w: w.device.type == "cpu" and not w.is_meta and repr(w) and e.b.copy_(w.to(e.b)), ""),
+    "compares addresses": (lambda e, w: e.a.data_ptr() != e.b.data_ptr() and e.b.copy_(w), ""),
+    "reads another tensor": (lambda e, w: e.b.copy_(w if e.outside[0, 0].item() == 9 else w[0]), ""),
+    "inference mode": (in_inference_mode, ""),
+    "garbage": (in_a_cycle, ""),
+    "computed": (lambda e, w: e.b.copy_(w.exp()), "b"),
+    "rounded twice": (lambda e, w: e.b.copy_(w.half().bfloat16()), "b"),
+    "through integers": (lambda e, w: e.b.copy_(w.int()), "b"),
+    "reinterpreted": (lambda e, w: e.b.copy_(w.view(torch.int32)), "b"),
+    "negated lazily": (lambda e, w: e.b.copy_(torch._neg_view(w)), "b"),
+    "source changed": (lambda e, w: (w[1].zero_(), e.b.copy_(w)), "b"),
+    "source scaled": (lambda e, w: e.b.copy_(w.data.mul_(w[0, 0].item())), "b"),
+    "source transposed": (lambda e, w: e.b.copy_(w.t_().exp().t()), "b"),
+    "zeroed first": (lambda e, w: (e.b.zero_(), e.b[1:].copy_(w[1:])), "b"),
+    "padded in a copy": (lambda e, w: e.b.copy_(torch.nn.functional.pad(w[:, :4], (0, 2))), "b"),
+    "scaled after": (lambda e, w: e.b.copy_(w).mul_(2), "b"),
+    "accumulated": (lambda e, w: e.b.lerp_(w, 0.5), "b"),
+    "permuted": (lambda e, w: e.b.__setitem__([2, 0, 3, 1], w), "b"),
+    "masked": (lambda e, w: e.b.copy_(w * len(w[w > 0])), "b"),
+    "sparse": (lambda e, w: e.b.copy_(w.to_sparse().to_dense()), "b"),
+    "written outside": (lambda e, w: (e.outside.copy_(w), e.b.copy_(e.outside)), "b"),
+    "item": (lambda e, w: (e.b.copy_(w), setattr(e, "scale", w[0, 0].item())), "b"),
+    "formatted": (lambda e, w: e.b.fill_(float(f"{w[0, 0]:.2f}")), "b"),
+    "list of elements": (lambda e, w: e.b.copy_(torch.tensor(list(w[0]))), "b"),
+    "legacy constructor": (lambda e, w: e.b.copy_(torch.Tensor(list(w[0]))), "b"),
+    "numpy": (lambda e, w: e.b.detach().numpy().__setitem__(..., w.numpy()), "b"),
+    "dlpack": (lambda e, w: e.b.copy_(torch.from_dlpack(w)), "b"),
+    "deepcopy": (lambda e, w: e.b.copy_(copy.deepcopy(w)), "b"),
+    "apply_": (lambda e, w: e.b.copy_(w).detach().apply_(abs), "b"),
+    "data assigned": (lambda e, w: setattr(e.b, "data", w), "b"),
+    "set_": (lambda e, w: e.b.set_(w * 2), "b"),
+    "parameter replaced": (lambda e, w: setattr(e, "b", torch.nn.Parameter(w)), "b"),
+    "parameter replaced unseen": (lambda e, w: e._parameters.update(b=torch.nn.Parameter(w + 1)), "b"),
+    "assign=True": (lambda e, w: e.load_state_dict({"b": w}, strict=False, assign=True), "b"),
+    "kept as an attribute": (lambda e, w: (e.b.copy_(w), setattr(e, "kept", w.t())), "b"),
+    "kept in a dict": (lambda e, w: (e.b.copy_(w), e.cache.update(kept=w)), "b"),
+    "reads the state": (lambda e, w: e.b.copy_(w + e.a), "ab"),
+    "overwrites another key": (lambda e, w: (e.b.copy_(w), e.a[0, 0].copy_(w.sum())), "ab"),
+    "swapped": (lambda e, w: torch.utils.swap_tensors(e.b, torch.nn.Parameter(w * 1)), "ab"),
+    "by address": (lambda e, w: ctypes.memmove(e.b.data_ptr(), w.data_ptr(), w.nbytes), "ab"),
+    "fails on made-up values": (lambda e, w: e.b.copy_(w / (1 / (w[0, 0].item() - 1))), "ab"),
+    "thread": (in_a_thread, "ab"),
+    "exact type": (by_exact_type, "ab"),
+    "swallows errors": (swallowing_errors, "ab"),
+}
+
+
+class Trainer:
+    """One to three ranks in one process. Each has a random slice of every tensor."""
+
+    def __init__(self, weights_at, seed):
+        self._weights_at, rng = weights_at, random.Random(seed)
+        self._states = [{} for _ in range(seed % 3 + 1)]
+        for key, whole in weights_at(0).items():
+            dim = rng.randrange(whole.dim())
+            bounds = [0, *sorted(rng.randint(0, whole.shape[dim]) for _ in self._states[1:]), whole.shape[dim]]
+            for state, (start, end) in zip(self._states, itertools.pairwise(bounds), strict=True):
+                origin = tuple(start * (each == dim) for each in range(whole.dim()))
+                state[key] = TensorShard(whole.narrow(dim, start, end - start).clone(), tuple(whole.shape), origin)
+        self.ranks = [StateDictBuffer(state) for state in self._states]
+
+    def update(self, version):
+        weights = self._weights_at(version)
+        for rank, state in zip(self.ranks, self._states, strict=True):
+            with rank.updating(version=version):
+                for key, shard in state.items():
+                    box = tuple(slice(at, at + n) for at, n in zip(shard.origin, shard.local.shape, strict=True))
+                    shard.local.copy_(weights[key][box])
+
+    def close(self):
+        for rank in self.ranks:
+            rank.drop().get()

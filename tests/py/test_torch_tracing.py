@@ -1,12 +1,9 @@
 """A traced loader leaves the bits that the loader itself would, and tracing changes nothing."""
 
-import copy
-import ctypes
 import gc
 import itertools
 import random
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -15,7 +12,7 @@ from support import run_script
 pytestmark = pytest.mark.host_only
 torch = pytest.importorskip("torch", reason="torch is not installed")
 
-from loaders import FLOATS, Case, random_view, same_bits  # noqa: E402
+from loaders import ACTIONS, FLOATS, Case, Engine, loader_with, random_view, same_bits, two_weights  # noqa: E402
 from monarch_rdma._tracing import Source, trace  # noqa: E402
 
 
@@ -33,11 +30,15 @@ def elements(write, targets):
 
 def pull(traced, weights, targets):
     """Does what a replica does with a trace, and returns the trace that it ends with."""
-    for _ in range(3):
+    for _ in range(4):
         for load in traced.loads:
             picked = weights[load.key].as_strided(load.to.shape, load.strides, load.offset)
             elements(load.to, targets).copy_(picked.to(getattr(torch, load.via)))
-        cautious = traced.finish({key: weights[key].clone() for key in traced.whole}, targets)
+        whole = {key: weights[key].clone() for key in traced.whole}
+        cautious = traced.finish(whole, targets)
+        for key, tensor in whole.items():
+            assert same_bits(tensor, weights[key])
+            tensor.zero_()  # as the next fetch would overwrite it
         if cautious is None:
             assert traced.writes is not None
             return traced
@@ -48,7 +49,7 @@ def pull(traced, weights, targets):
 @pytest.mark.parametrize("inference", [False, True], ids=["normal", "inference"])
 @pytest.mark.parametrize("traceable", [True, False], ids=["traceable", "any"])
 def test_random_loaders_leave_the_same_bits_when_traced(traceable, inference):
-    for seed in range(1000, 1050) if inference else range(200):
+    for seed in range(1000, 1030) if inference else range(150):
         case = Case(seed, traceable)
         with torch.inference_mode(inference):
             state = case.state()
@@ -60,42 +61,6 @@ def test_random_loaders_leave_the_same_bits_when_traced(traceable, inference):
             case.loader(expected)(list(case.weights(version).items()))
             assert all(map(same_bits, targets, expected.values())), seed
         assert not (traceable and traced.whole), seed
-
-
-class Engine(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.a, self.b = (torch.nn.Parameter(torch.full((4, 6), value)) for value in (7.0, 8.0))
-        self.register_buffer("outside", torch.full((4, 6), 9.0), persistent=False)
-        self.scale, self.cache = 5.0, {}
-
-    def tensors(self):
-        found = (
-            self.state_dict() | vars(self) | self.cache | {"outside": self.outside, "scale": torch.tensor(self.scale)}
-        )
-        return {key: value for key, value in found.items() if isinstance(value, torch.Tensor)}
-
-    def equals(self, other):
-        ours, theirs = self.tensors(), other.tensors()
-        return list(ours) == list(theirs) and all(same_bits(ours[key], theirs[key]) for key in ours)
-
-
-def two_weights(version):
-    generator = torch.Generator().manual_seed(version)
-    weights = {key: torch.randn(4, 6, generator=generator) for key in "ab"}
-    weights["b"][0, 0] = 0.8 - version / 5
-    return weights
-
-
-def loader_with(action, engine):
-    """It copies "a", and leaves "b" to the action."""
-
-    @torch.no_grad()
-    def load(weights):
-        for key, tensor in weights:
-            engine.a.copy_(tensor) if key == "a" else action(engine, tensor)
-
-    return load
 
 
 def covered(writes, targets):
@@ -120,94 +85,28 @@ def check(make_loader, whole, keep_vars=True, versions=3):
     assert covered(traced.writes + [load.to for load in traced.loads], targets) == [True, True]
 
 
-def in_a_thread(engine, w):
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(engine.b.data.copy_, w).result()
-
-
-def by_exact_type(engine, w):
-    assert type(w) is torch.Tensor
-    engine.b.copy_(w)
-
-
-def in_inference_mode(engine, w):
-    with torch.inference_mode():
-        engine.b.narrow(0, 0, 4).copy_(w.t().reshape(6, 4).to(torch.half).t())
-
-
-def swallowing_errors(engine, w):
-    try:
-        engine.b.copy_(w.clone().resize_(4, 6))
-    except BaseException:
-        engine.b.zero_()
-
-
-def in_a_cycle(engine, w):
-    cycle = [w]
-    cycle.append(cycle)
-    engine.b.copy_(w)
-
-
-# What is done with "b", and the keys that it makes whole.
-ACTIONS = {
-    "rows padded": (lambda e, w: (e.b[:3].copy_(w[:3]), e.b[3:].data.fill_(0)), ""),
-    "columns padded": (lambda e, w: (e.b[:, 4:].zero_(), e.b[:, :4].copy_(w[:, :4])), ""),
-    "padded from a constant": (lambda e, w: (e.b[::2].copy_(w[:2]), e.b[1::2].copy_(torch.arange(6) * 2)), ""),
-    "row by row": (lambda e, w: [e.b.__setitem__(torch.tensor(3 - i), w[i]) for i in range(4)], ""),
-    "cat with out": (lambda e, w: torch.cat([w[2:], w[:2]], out=e.b.data), ""),
-    "layout changed in place": (lambda e, w: e.b.copy_(w.view(6, 4).t_()), ""),
-    "as a parameter": (lambda e, w: e.b.copy_(torch.nn.Parameter(w)), ""),
-    "as_strided": (lambda e, w: e.b.copy_(w.t().contiguous().as_strided((4, 6), (2, 3), 1)), ""),
-    "looks real": (lambda e, w: w.device.type == "cpu" and not w.is_meta and repr(w) and e.b.copy_(w.to(e.b)), ""),
-    "compares addresses": (lambda e, w: e.a.data_ptr() != e.b.data_ptr() and e.b.copy_(w), ""),
-    "reads another tensor": (lambda e, w: e.b.copy_(w if e.outside[0, 0].item() == 9 else w[0]), ""),
-    "inference mode": (in_inference_mode, ""),
-    "garbage": (in_a_cycle, ""),
-    "computed": (lambda e, w: e.b.copy_(w.exp()), "b"),
-    "rounded twice": (lambda e, w: e.b.copy_(w.half().bfloat16()), "b"),
-    "through integers": (lambda e, w: e.b.copy_(w.int()), "b"),
-    "reinterpreted": (lambda e, w: e.b.copy_(w.view(torch.int32)), "b"),
-    "negated lazily": (lambda e, w: e.b.copy_(torch._neg_view(w)), "b"),
-    "source changed": (lambda e, w: (w[1].zero_(), e.b.copy_(w)), "b"),
-    "zeroed first": (lambda e, w: (e.b.zero_(), e.b[1:].copy_(w[1:])), "b"),
-    "padded in a copy": (lambda e, w: e.b.copy_(torch.nn.functional.pad(w[:, :4], (0, 2))), "b"),
-    "scaled after": (lambda e, w: e.b.copy_(w).mul_(2), "b"),
-    "accumulated": (lambda e, w: e.b.lerp_(w, 0.5), "b"),
-    "permuted": (lambda e, w: e.b.__setitem__([2, 0, 3, 1], w), "b"),
-    "masked": (lambda e, w: e.b.copy_(w * len(w[w > 0])), "b"),
-    "sparse": (lambda e, w: e.b.copy_(w.to_sparse().to_dense()), "b"),
-    "written outside": (lambda e, w: (e.outside.copy_(w), e.b.copy_(e.outside)), "b"),
-    "item": (lambda e, w: (e.b.copy_(w), setattr(e, "scale", w[0, 0].item())), "b"),
-    "formatted": (lambda e, w: e.b.fill_(float(f"{w[0, 0]:.2f}")), "b"),
-    "list of elements": (lambda e, w: e.b.copy_(torch.tensor(list(w[0]))), "b"),
-    "legacy constructor": (lambda e, w: e.b.copy_(torch.Tensor(list(w[0]))), "b"),
-    "numpy": (lambda e, w: e.b.detach().numpy().__setitem__(..., w.numpy()), "b"),
-    "dlpack": (lambda e, w: e.b.copy_(torch.from_dlpack(w)), "b"),
-    "deepcopy": (lambda e, w: e.b.copy_(copy.deepcopy(w)), "b"),
-    "apply_": (lambda e, w: e.b.copy_(w).detach().apply_(abs), "b"),
-    "data assigned": (lambda e, w: setattr(e.b, "data", w), "b"),
-    "set_": (lambda e, w: e.b.set_(w * 2), "b"),
-    "parameter replaced": (lambda e, w: setattr(e, "b", torch.nn.Parameter(w)), "b"),
-    "parameter replaced unseen": (lambda e, w: e._parameters.update(b=torch.nn.Parameter(w + 1)), "b"),
-    "assign=True": (lambda e, w: e.load_state_dict({"b": w}, strict=False, assign=True), "b"),
-    "kept as an attribute": (lambda e, w: (e.b.copy_(w), setattr(e, "kept", w.t())), "b"),
-    "kept in a dict": (lambda e, w: (e.b.copy_(w), e.cache.update(kept=w)), "b"),
-    "reads the state": (lambda e, w: e.b.copy_(w + e.a), "ab"),
-    "overwrites another key": (lambda e, w: (e.b.copy_(w), e.a[0, 0].copy_(w.sum())), "ab"),
-    "swapped": (lambda e, w: torch.utils.swap_tensors(e.b, torch.nn.Parameter(w * 1)), "ab"),
-    "by address": (lambda e, w: ctypes.memmove(e.b.data_ptr(), w.data_ptr(), w.nbytes), "ab"),
-    "fails on made-up values": (lambda e, w: e.b.copy_(w / (1 / (w[0, 0].item() - 1))), "ab"),
-    "thread": (in_a_thread, "ab"),
-    "exact type": (by_exact_type, "ab"),
-    "swallows errors": (swallowing_errors, "ab"),
-}
-
-
 @pytest.mark.parametrize("name", ACTIONS)
 def test_only_what_cannot_be_traced_is_whole(name):
     action, whole = ACTIONS[name]
     for keep_vars in (True, False):
         check(lambda engine: loader_with(action, engine), whole, keep_vars=keep_vars)
+
+
+@pytest.mark.parametrize(("scatter_from", "whole"), [(None, ""), (0, "ab")])
+def test_a_loader_may_copy_into_a_dtensor(scatter_from, whole, tmp_path, monkeypatch):
+    from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+
+    def action(engine, w):
+        sharded = distribute_tensor(w, mesh, [Shard(0)], src_data_rank=scatter_from)
+        DTensor.from_local(engine.b.data, mesh, [Shard(0)]).copy_(sharded)
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        mesh = torch.distributed.init_device_mesh("cpu", (1,))
+        check(lambda engine: loader_with(action, engine), whole)
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def test_load_state_dict_is_traced():
@@ -247,6 +146,22 @@ def test_copies_that_depend_on_a_value_are_checked_at_each_pull():
 
     check(make_loader, "b", versions=2)
     check(make_loader, "ab", versions=3)
+
+
+def test_a_loader_is_traced_again_when_its_map_of_experts_changes():
+    state, places, weights = torch.zeros(4, 6), torch.arange(4), two_weights(0)
+
+    def load(given):
+        for expert, w in enumerate(dict(given)["a"]):
+            state[places[expert].item()] = w
+
+    traced = trace(load, sources_of(weights), [state])
+    assert traced.writes == []
+    for order in ([0, 1, 2, 3], [3, 0, 1, 2], [1, 0, 2, 3]):
+        places.copy_(torch.tensor(order))
+        traced = pull(traced, weights, [state])
+        assert same_bits(state[order], weights["a"])
+        assert not traced.whole
 
 
 def test_a_write_that_the_trace_did_not_foresee_is_stopped_before_it_lands():

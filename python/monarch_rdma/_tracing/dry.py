@@ -28,6 +28,8 @@ class DryRun(Recorder):  # type: ignore[no-untyped-call]
         super().__init__(memory)
         self.guessed = False
         """Whether Python was told something that a real run may not tell it."""
+        self.looked_up = False
+        """Whether it was told the true values of a tensor outside the state, such as a map of experts."""
         self.doubtful = False
         """Whether an operator failed that may work on real values."""
         self._exposed: set[str] = set()  # "made-up" and "old", once such memory is in the hands of other code
@@ -67,7 +69,9 @@ class DryRun(Recorder):  # type: ignore[no-untyped-call]
             pointwise = torch.Tag.pointwise in call.op.func.tags and all(each.is_floating_point() for each in read)
             self.doubtful |= not pointwise and call.op.kind != "cat"
             raise
-        self.guessed |= call.reveals_values(result)
+        if call.reveals_values(result):
+            self._tell(read)
+            self.guessed |= call.op.random
         return self.made(call, result, self._steps)
 
     def rebind(self, tensor: Tensor, to: list[Tensor], run: Callable[[], Any]) -> Any:
@@ -88,11 +92,21 @@ class DryRun(Recorder):  # type: ignore[no-untyped-call]
         if how != "memory" and all(contents == "constant" for contents in held):
             return self._real
         self._record(tensors, [], None)
-        self.guessed = True
         if how == "values":
+            self._tell(tensors)
             return self._real
+        self.guessed = True
         self._expose("made-up")
         return self._lend
+
+    def _tell(self, tensors: list[Tensor]) -> None:
+        """Notes that Python learns of their values."""
+        for tensor in tensors:
+            contents = self.contents_of(tensor)
+            if contents is None and storage_id(tensor) not in self._old_writes and not self.memory.parts_of(tensor):
+                self.looked_up = True
+            elif contents != "constant":
+                self.guessed = True
 
     def _expose(self, what: str) -> None:
         self._exposed.add(what)
@@ -124,6 +138,7 @@ class DryRun(Recorder):  # type: ignore[no-untyped-call]
         for tensor in written:
             if isinstance(contents := self.contents_of(tensor), Origin):
                 self.whole.add(contents.key)
+                self.claimed.add(contents.key)
             if contents is None:
                 step.writes.extend(self.memory.parts_of(tensor))
                 self._old_writes.add(storage_id(tensor))

@@ -36,6 +36,8 @@ class Recorder(TorchDispatchMode):
         self.events: list[Event] = []
         self.whole: set[str] = set()
         """Keys that were used for something other than loads."""
+        self.claimed: set[str] = set()
+        """Those of them whose tensors the loader has changed or kept."""
         self.joined: list[tuple[str, str]] = []
         """Keys that were concatenated, so that neither can be real unless both are."""
         self._uncut: dict[int, list[Write]] = {}  # by event: all that a copy wrote, if its loads are pieces of that
@@ -88,6 +90,8 @@ class Recorder(TorchDispatchMode):
         return False  # or torch would import its compiler, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):  # as DTensor has, to work out shapes
+            return func(*args, **(kwargs or {}))
         for kind in types:
             if kind not in PLAIN and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
                 return NotImplemented  # A subclass such as DTensor goes first, and its plain operators come back here.
@@ -116,7 +120,7 @@ class Recorder(TorchDispatchMode):
                     return op.func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
             case "clone" if (clone := self._clone(args[0], kwargs)) is not None:
                 return clone
-            case "cat" if (joined := self._concatenate(call)) is not None:
+            case "cat" if (joined := self._join(call)) is not None:
                 return self._copy(Call(_COPY, (kwargs["out"], joined), {})) if "out" in kwargs else joined
             case "like":
                 if op.name in ("is_pinned", "record_stream") and type(args[0]) is Blank:
@@ -193,27 +197,35 @@ class Recorder(TorchDispatchMode):
         self.set_contents(clone, origins.of_copy(clone, origin, (int(source.storage_offset()), *source.stride())))
         return clone
 
-    def _concatenate(self, call: Call) -> Tensor | None:
-        """Leaves whatever is unusual or wrong to torch itself."""
+    def _join(self, call: Call) -> Tensor | None:
+        """Does `cat` or `stack`, but leaves whatever is unusual or wrong to torch itself."""
         tensors, axis = call.args[0], call.args[1] if len(call.args) > 1 else 0
-        found = [origin for tensor in tensors if (origin := self._origin_of(tensor))]
-        if not found or len(found) < len(tensors):
+        if not tensors or not all(map(self._origin_of, tensors)):
             return None
-        dims = tensors[0].dim() + (call.op.name == "stack")
-        if not isinstance(axis, int) or not -dims <= axis < dims or any(t.dim() != tensors[0].dim() for t in tensors):
+        stacks = call.op.name == "stack"
+        dims = tensors[0].dim() + stacks
+        if not isinstance(axis, int) or not -dims <= axis < dims:
             return None
         axis %= dims
-        if call.op.name == "stack":
-            tensors = [view_of(Tensor.unsqueeze, (tensor, axis), {}) for tensor in tensors]
-        if len({(t.shape[:axis], t.shape[axis + 1 :], t.dtype, t.device) for t in tensors}) > 1:
+        shapes = [t.shape if stacks else (t.dim(), t.shape[:axis], t.shape[axis + 1 :]) for t in tensors]
+        if len({(shape, t.dtype, t.device) for shape, t in zip(shapes, tensors, strict=True)}) > 1:
             return None
-        first = tensors[0]
+        if not stacks:
+            result = self._concatenate(tensors, axis)
+        elif axis == dims - 1:  # torch's own two ways, which give different strides
+            result = self._concatenate([view_of(Tensor.unsqueeze, (tensor, axis), {}) for tensor in tensors], axis)
+        else:
+            shape = (*tensors[0].shape[:axis], len(tensors), *tensors[0].shape[axis:])
+            result = view_of(Tensor.view, (self._concatenate(tensors, axis), shape), {})
+        out = call.kwargs.get("out", result)
+        return result if (out.shape, out.dtype) == (result.shape, result.dtype) else None
+
+    def _concatenate(self, tensors: list[Tensor], axis: int) -> Tensor:
+        first, parts = tensors[0], [(origin, tensor) for tensor in tensors if (origin := self._origin_of(tensor))]
         shape = (*first.shape[:axis], sum(tensor.shape[axis] for tensor in tensors), *first.shape[axis + 1 :])
-        if (out := call.kwargs.get("out")) is not None and (out.shape, out.dtype) != (shape, first.dtype):
-            return None
         result = blank(shape, _concatenated_strides(shape, tensors), first.dtype, first.device)
-        self.set_contents(result, origins.of_concatenation(result, axis, list(zip(found, tensors, strict=True))))
-        self.joined += [(found[0].key, origin.key) for origin in found[1:]]
+        self.set_contents(result, origins.of_concatenation(result, axis, parts))
+        self.joined += [(parts[0][0].key, origin.key) for origin, _ in parts[1:]]
         return result
 
 

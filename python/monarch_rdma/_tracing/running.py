@@ -66,10 +66,10 @@ def run(
         recorder.stopped |= recorder.strayed
         with torch._C.DisableTorchFunction():
             _settle(recorder, attributes, failed)
-    if not recorder.stopped and (kept := _kept_keys(recorder)):
+    if not recorder.stopped:
+        kept = _kept_keys(recorder)
         recorder.whole |= kept
-        if isinstance(recorder, DryRun):
-            recorder.guessed = True
+        recorder.claimed |= kept
 
 
 def _source(recorder: Recorder, key: str, source: Source, plain: bool) -> Tensor:
@@ -102,7 +102,7 @@ def _settle(recorder: Recorder, attributes: Attributes, failed: bool) -> None:
 def _kept_keys(recorder: Recorder) -> set[str]:
     """The keys of which the loader still holds something. Garbage is collected only if there seem to be some."""
     for generation in (0, 1, 2, None):
-        keys = {held.key for held in recorder.contents.values() if isinstance(held, origins.Origin)} - recorder.whole
+        keys = {held.key for held in recorder.contents.values() if isinstance(held, origins.Origin)}
         if not keys or generation is None:
             break
         gc.collect(generation)

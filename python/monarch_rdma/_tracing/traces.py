@@ -39,15 +39,19 @@ class Trace:
         """What `finish` writes. It is None if only the first `finish` can tell."""
         self._loader, self._sources = loader, sources
         self._level = _Level.EVERYTHING
+        self._claimed: Collection[str] = sources  # which the loader may change or keep, and so is given copies of
         self._constants: list[Step] = []
         self._expected: list[Event] | None = None  # of a dry run on the whole keys alone, until one has confirmed it
         self._required: set[Write] = set()
+        self._forced: tuple[str, ...] | None = None  # as `trace` was given them, if tracing again could help
+        self._on_trial = False  # it was traced again, and has not yet worked
 
     def finish(self, whole: dict[str, Tensor], targets: list[Tensor]) -> Trace | None:
-        """Does the rest of the loader's work, once the loads have landed. The loader may change or keep `whole`.
+        """Does the rest of the loader's work, once the loads have landed. It neither changes nor keeps `whole`.
 
         It returns None if the targets are now what the loader makes of them, or else a trace to pull again with.
         """
+        whole = {key: whole[key].clone() if key in self._claimed else whole[key].data for key in self.whole}
         if self._level is _Level.WHOLE_KEYS and self._expected is not None:
             if not self._rehearse(self._expected, targets):
                 self._level = _Level.WITH_BLANKS
@@ -56,7 +60,7 @@ class Trace:
             self._run_everything(whole, targets)
             return None
         if self._level is _Level.WITH_BLANKS:
-            return None if self._run_with_blanks(whole, targets) else Trace(self._loader, self._sources)
+            return None if self._run_with_blanks(whole, targets) else self._after_mismatch(targets)
         if self._level is _Level.WHOLE_KEYS and not self._run_whole_keys(whole, targets):
             cautious = Trace(self._loader, self._sources)
             cautious.loads, cautious.whole, cautious._level = self.loads, self.whole, _Level.WITH_BLANKS
@@ -71,20 +75,31 @@ class Trace:
         keys, real = spread(dry.events, dry.whole | set(forced), dry.joined, dry.memory.starts)
         left = [event for at, event in enumerate(dry.events) if at in real]
         planned = [event for at, event in enumerate(dry.events) if at not in real]
-        if dry.guessed and not dry.is_repeatable():
+        if (dry.guessed or dry.looked_up) and not dry.is_repeatable():
+            self.writes = _writes(dry.events)
             return  # A wrong guess would be found out too late to start again.
         self.loads = [event for event in planned if isinstance(event, Load)]
         self.whole = [key for key in self._sources if key in keys]
         self._constants = [event for event in planned if isinstance(event, Step)]
         self.writes = None if dry.guessed else _writes(left + self._constants)
+        if not dry.guessed:
+            self._claimed = dry.claimed
         if len(self.whole) == len(self._sources):
             self._level = _Level.EVERYTHING
-        elif dry.guessed:
-            self._level = _Level.WITH_BLANKS
+        elif dry.guessed or dry.looked_up:
+            self._level, self._forced = _Level.WITH_BLANKS, None if dry.guessed else tuple(forced)
         elif left or keys:
             self._level, self._expected, self._required = _Level.WHOLE_KEYS, left, set(dry.writes_of(real))
         else:
             self._level = _Level.NOTHING
+
+    def _after_mismatch(self, targets: list[Tensor]) -> Trace:
+        """A loader that goes by a table of its own, which may have changed, is first traced again."""
+        if self._forced is None or self._on_trial:
+            return Trace(self._loader, self._sources)
+        again = trace(self._loader, self._sources, targets, self._forced)
+        again._on_trial = True
+        return again
 
     def _rehearse(self, expected: list[Event], targets: list[Tensor]) -> bool:
         """Whether the loader does the same with the whole keys when it is given no others."""
@@ -95,7 +110,7 @@ class Trace:
             return False
         redone = {step.signature for step in self._constants}
         done = [each for each in _comparable(dry.events) if each not in redone]
-        return not dry.stopped and not dry.guessed and done == _comparable(expected)
+        return not (dry.stopped or dry.guessed or dry.looked_up) and done == _comparable(expected)
 
     def _run_whole_keys(self, whole: dict[str, Tensor], targets: list[Tensor]) -> bool:
         live = LiveRun(Memory(targets), self._required.union(_writes(self._constants)))
@@ -117,18 +132,19 @@ class Trace:
             return False
         if self.writes is None:
             self.writes = _writes(event for event in live.events if isinstance(event, Step))
+        self._on_trial = False
         return True
 
     def _run_everything(self, whole: dict[str, Tensor], targets: list[Tensor]) -> None:
         if self.writes is not None:
             with writing(targets):
-                self._loader([(key, whole[key]) for key in self._sources])
+                self._loader(list(whole.items()))
             return
         live = LiveRun(Memory(targets))
         before = [
             (tensor, tensor.data) for tensor in [*Attributes(self._loader).tensors, *targets] if holds_data(tensor)
         ]
-        run(live, self._loader, self._sources, {key: whole[key] for key in self._sources})
+        run(live, self._loader, self._sources, whole)
         swapped = [old for tensor, old in before if storage_id(tensor) != storage_id(old)]  # which no mode sees
         self.writes = _writes(live.events) + [part for old in swapped for part in live.memory.parts_of(old)]
 
