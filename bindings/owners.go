@@ -1,6 +1,7 @@
 package bindings
 
 import (
+	"context"
 	"sync"
 
 	"monarch_rdma/internal/fault"
@@ -63,14 +64,49 @@ func ExposeModel(entries, outline string, version int64, changing, readOnly bool
 			return nil, err
 		}
 		options := rdma.ModelOptions{Version: version, Outline: outline, Changing: changing}
-		o, err := manager.ExposeModel(tensors, options, exposeOptions(-1, readOnly, false)...)
-		if err != nil {
-			return nil, err
-		}
-		id := int64(o.Model().Buffers()[0].ID())
-		owners.set(id, &owner{ModelOwner: o})
-		handle, err := o.Model().MarshalBinary()
-		return [2]any{id, handle}, err
+		return fileOwner(manager.ExposeModel(tensors, options, exposeOptions(-1, readOnly, false)...))
+	})
+}
+
+// fileOwner keeps a model that has just been made, unless that failed. It returns the id of its versions and its handle.
+func fileOwner(o *rdma.ModelOwner, err error) (any, error) {
+	if err != nil {
+		return nil, err
+	}
+	id := int64(o.Model().Buffers()[0].ID())
+	owners.set(id, &owner{ModelOwner: o})
+	handle, err := o.Model().MarshalBinary()
+	return [2]any{id, handle}, err
+}
+
+// original is an array that snapshots are copied from.
+type original struct {
+	array
+	CastTo string
+}
+
+func parseOriginals(text string) ([]rdma.Original, error) {
+	all, err := parse[[]original](text)
+	originals := make([]rdma.Original, len(all))
+	for i := range all {
+		o := &all[i]
+		originals[i] = rdma.Original{Key: o.Key, Array: o.array.array(), CastTo: o.CastTo, Numpy: o.Numpy}
+	}
+	return originals, err
+}
+
+// ExposeSnapshots starts making the first copy of a list of originals. Its value is as ExposeModel's.
+func ExposeSnapshots(ticket int64, timeout float64, originals string, n int64, outline string, version int64, changing bool) (int64, error) { //nolint:revive // gopy needs every parameter named
+	var all []rdma.Original
+	if _, err := nothing(func() (err error) {
+		all, err = parseOriginals(originals)
+		return err
+	}); err != nil {
+		return 0, err
+	}
+	options := rdma.ModelOptions{Version: version, Outline: outline, Changing: changing}
+	return inBackground(ticket, func() (any, error) {
+		return fileOwner(manager.ExposeSnapshots(context.Background(), all, int(n), options, reportRelease))
 	})
 }
 
@@ -94,6 +130,21 @@ func SetTensors(id int64, entries string) (int64, error) {
 			return err
 		}
 		return o.SetTensors(tensors)
+	})
+}
+
+// SetOriginals is [rdma.ModelOwner.SetOriginals].
+func SetOriginals(id int64, originals string) (int64, error) {
+	return nothing(func() error {
+		o, err := ownerOf(id)
+		if err != nil {
+			return err
+		}
+		all, err := parseOriginals(originals)
+		if err != nil {
+			return err
+		}
+		return o.SetOriginals(all)
 	})
 }
 
@@ -153,15 +204,38 @@ func Updating(id int64) (int64, error) {
 	})
 }
 
-// EndUpdate is [rdma.Update.End], if there is such an update.
+// takeUpdate returns an update that is about to end, or nil if it has.
+func takeUpdate(updateID int64) *update {
+	u := updates.take(updateID)
+	if u != nil {
+		u.owner.mu.Lock()
+		defer u.owner.mu.Unlock()
+		if u.owner.inside == u {
+			u.owner.inside = nil
+		}
+	}
+	return u
+}
+
+// CommitUpdate is [rdma.Update.StartCommit], for an update that has begun.
+func CommitUpdate(ticket int64, timeout float64, updateID int64) (int64, error) { //nolint:revive // gopy needs every parameter named
+	return start(ticket, func() (*rdma.Transfer, error) {
+		u := takeUpdate(updateID)
+		if u == nil {
+			return nil, fault.Errorf(fault.Failed, "this update has ended already")
+		}
+		t, err := u.StartCommit()
+		if err != nil {
+			u.End(false)
+		}
+		return t, err
+	})
+}
+
+// EndUpdate is [rdma.Update.End], if there is such an update. One that has to make a snapshot ends by [CommitUpdate].
 func EndUpdate(updateID int64, complete bool) (int64, error) {
 	return nothing(func() error {
-		if u := updates.take(updateID); u != nil {
-			u.owner.mu.Lock()
-			if u.owner.inside == u {
-				u.owner.inside = nil
-			}
-			u.owner.mu.Unlock()
+		if u := takeUpdate(updateID); u != nil {
 			u.End(complete)
 		}
 		return nil

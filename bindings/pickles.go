@@ -70,11 +70,11 @@ func AssembleTensor(text string) (string, error) {
 }
 
 // SpellModel returns the versions of a model, and whether it is writable. It
-// returns null for a model that has more than tensors, which version 1 cannot hold.
+// returns null for a model that has more than tensors or serves snapshots, which version 1 cannot hold.
 func SpellModel(handle, handleSize int64) (string, error) {
 	return document(func() (any, error) {
 		m, err := wire.ParseModel(memory(handle, handleSize))
-		if err != nil || slices.ContainsFunc(m.Ranks, func(r wire.Rank) bool { return r.Outline.Text != "" }) {
+		if err != nil || slices.ContainsFunc(m.Ranks, func(r wire.Rank) bool { return r.Outline.Text != "" || r.Versions.HasSnapshots() }) {
 			return nil, err
 		}
 		versions, writable := [][]byte{}, true

@@ -11,7 +11,9 @@ from ._errors import BufferDroppedError
 from ._future import Future
 from ._handle import SpelledHandle, unpack_state
 from ._model import transfers
+from ._model.in_place import InPlace
 from ._model.session import Session
+from ._model.snapshots import Snapshots, check_snapshots
 from ._model.source import Source
 from ._model.update import Update, check_version
 from ._native import from_base64
@@ -24,7 +26,8 @@ class StateDictBuffer(SpelledHandle, Mapping[str, TensorBuffer]):
 
     The state is a module, an optimizer or another object with `state_dict` and `load_state_dict`;
     a tensor; a plain value; or mappings, lists and tuples of those. `dtype` serves floating-point
-    tensors converted: all of them, or those that it maps from their keys.
+    tensors converted: all of them, or those that it maps from their keys. `snapshots=n` serves up to
+    n read-only copies in host memory instead of the tensors, so that no update waits for a reader.
 
         weights = StateDictBuffer(model)  # in the trainer
         with weights.updating():
@@ -36,8 +39,11 @@ class StateDictBuffer(SpelledHandle, Mapping[str, TensorBuffer]):
     __slots__ = ("__weakref__", "_forks", "_handle", "_opened", "_tensors")
     _kinds = ("model",)
 
-    def __init__(self, state_dict: Any, *, readonly: bool = False, dtype: Any = None, version: int = 0) -> None:
-        version, source = check_version(version), Source(state_dict, bool(readonly), dtype)
+    def __init__(
+        self, state_dict: Any, *, readonly: bool = False, dtype: Any = None, version: int = 0, snapshots: int = 0
+    ) -> None:
+        version, snapshots = check_version(version), check_snapshots(snapshots)
+        source = Snapshots(state_dict, dtype, snapshots) if snapshots else InPlace(state_dict, dtype, bool(readonly))
         _runtime.warn_of_tcp(source.core)
         self._set(source.open(version))
 
@@ -69,7 +75,10 @@ class StateDictBuffer(SpelledHandle, Mapping[str, TensorBuffer]):
         return self._tensors
 
     def __getitem__(self, key: str) -> TensorBuffer:
-        """One tensor, as it lay when the handle was made. Its transfers take no notice of versions."""
+        """One tensor, as it lay when the handle was made. Its transfers take no notice of versions.
+
+        With snapshots it is part of the first copy, and is dropped once a later version is copied.
+        """
         table, session = self._table(), self._session()
         if (tensor := table[key]) is None:
             tensor = table[key] = TensorBuffer.from_bytes(
@@ -88,7 +97,7 @@ class StateDictBuffer(SpelledHandle, Mapping[str, TensorBuffer]):
 
     @property
     def version(self) -> int:
-        """That of the last update to end; for a merged handle, on the rank that is furthest behind."""
+        """That of the last update to end, or to be copied; for a merged handle, on the rank that is furthest behind."""
         return self.wait(0).get()
 
     def wait(self, version: int, *, timeout: float | None = 60) -> Future[int]:
@@ -118,6 +127,9 @@ class StateDictBuffer(SpelledHandle, Mapping[str, TensorBuffer]):
         It waits for the reads in flight; those that outstay `timeout` start again. If the body raises,
         reads wait for the next update that does not. Objects are asked for their states again as it ends.
         Given a state dict, it also raises if a tensor is no longer the one that was exposed.
+
+        With snapshots it waits only for its copy, and a failure leaves the last copy served. If none is
+        free, the version is copied once one is, unless the next update comes first.
         """
         return Update(self._source, state_dict, version, timeout)
 

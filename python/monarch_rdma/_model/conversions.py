@@ -13,6 +13,8 @@ from .._local.strided import Strided, describe
 from .._native import imported
 from .state import Flat
 
+_GO_CASTS = {"float64", "float32", "float16", "bfloat16"}
+
 
 class Conversions:
     """`dtype` is one for every floating-point tensor, or a mapping from key to dtype."""
@@ -26,8 +28,13 @@ class Conversions:
         known = flat.tensors.keys() | flat.wrappers.keys()
         return {str(key): "is in dtype, but is not a tensor of the state" for key in keys if key not in known}
 
-    def apply(self, flat: Flat, tensors: dict[str, Strided], problems: dict[str, str]) -> bool:
-        """Replaces tensors by up-to-date copies, and returns whether it has replaced any."""
+    def apply(
+        self, flat: Flat, tensors: dict[str, Strided], problems: dict[str, str], casts: dict[str, str] | None
+    ) -> bool:
+        """Replaces tensors by up-to-date copies, and returns whether it has replaced any.
+
+        Given `casts`, it leaves the tensors that Go can cast by itself, and puts their new dtypes there.
+        """
         by_key = isinstance(self._dtype, dict)
         inner: set[str] = set()
         for key, wrapper in flat.wrappers.items():
@@ -43,6 +50,9 @@ class Conversions:
                     continue
                 if key in inner:
                     raise ValueError("cannot convert one part of a tensor subclass")
+                if casts is not None and _go_casts(local, dtype_name(dtype)):
+                    casts[key] = dtype_name(dtype)
+                    continue
                 if (tie := (local.place, dtype_name(dtype))) not in tied:
                     copy = copies[key] = _converted(local.tensor, dtype, self._copies.get(key))
                     whole, origin = local.layout.whole, local.layout.origin
@@ -54,6 +64,12 @@ class Conversions:
                 problems[key] = str(error)
         self._copies = copies
         return bool(copies)
+
+
+def _go_casts(local: Strided, dtype: str) -> bool:
+    """Go rounds as torch does, by way of float32. numpy does not."""
+    rounds_twice = local.layout.dtype == "float64" and dtype != "float32"
+    return {local.layout.dtype, dtype} <= _GO_CASTS and not (local.layout.numpy and rounds_twice)
 
 
 def _wanted(local: Strided, dtype: Any, by_key: bool, given: Any) -> Any:

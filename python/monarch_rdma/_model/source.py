@@ -3,43 +3,37 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
 
 from .. import _runtime
 from .._errors import refuse
-from .._handle import drop
 from .._local import guard
 from .._local.gpu import current_stream, ordinals_of
 from .._local.kinds import is_exporter
 from .._local.sharded import TensorShard
-from .._local.strided import Place, describe, expose, place_of
+from .._local.strided import Place, Strided, describe, place_of
 from .._native import from_base64, hot
 from . import outline
 from .conversions import Conversions
 from .state import Flat, is_object, is_tensor
 
-T = TypeVar("T")
 
-_CANNOT_EXPOSE = "cannot expose the state dict"
-
-
-class Source:
+class Source(ABC):
     """A flat dict of tensors is fixed: those tensors are served for good. Any other state is followed."""
 
-    def __init__(self, state: Any, readonly: bool, dtype: Any) -> None:
+    def __init__(self, state: Any, dtype: Any) -> None:
         self.core, self.forks = _runtime.core or _runtime.start(), _runtime.forks
         self.id = 0  # of the model in Go
         self._fixed = _is_flat(state)
-        self._state, self._readonly = dict(state) if self._fixed else state, readonly
+        self._state = dict(state) if self._fixed else state
         self._conversions = None if dtype is None else Conversions(dtype)
-        self._copied: set[str] = set()  # the keys for which an object makes a new tensor each time it is asked
         # What is being served:
         self._survey: bytes | None = None
         self._places: dict[str, Place] = {}
-        self._entries: list[dict[str, str]] = []
-        self._handles: dict[object, tuple[str, set[str]]] = {}  # that the next update can use again, and their keys
-        self._by_storage: dict[int, list[str]] = {}
+        self._by_storage: dict[int, list[Any]] = {}  # what keeps each torch storage in place, by its id
+        self._converted = False  # whether it includes copies that each update has to fill again
         self._gpus: set[int] = set()
 
     def open(self, version: int) -> bytes:
@@ -47,10 +41,9 @@ class Source:
         flat = Flat(self._state)
         if self._conversions:
             flat.problems |= self._conversions.unknown_keys(flat)
-        text, changing = outline.write(flat.tree), not self._fixed
-        self.id, handle = self._serve(flat, lambda e: self.core.ExposeModel(e, text, version, changing, self._readonly))
+        self.id, handle = self._open(flat, outline.write(flat.tree), version)
         _runtime.exposed[self.id] = self
-        if changing:
+        if not self._fixed:
             guard.yielding.add(weakref.ref(self, guard.yielding.discard))
         return from_base64(handle)
 
@@ -81,17 +74,16 @@ class Source:
             self.check("tensors moved during the update", given)
         if given is not None and not self._fixed:
             self._adopt(given)
-        if not self._fixed or self._conversions or self._survey is None:
+        if not self._fixed or self._converted or self._survey is None:
             asked: dict[int, Any] = {}
             resolved = _ask_objects(self._state, asked, 4)
-            if self._conversions or self._survey is None or hot.survey(resolved) != self._survey:
+            if self._converted or self._survey is None or hot.survey(resolved) != self._survey:
                 self._survey = None
                 flat = Flat(self._state, asked=asked)
-                self._serve(flat, self._set_entries)
+                self._replace(flat)
                 self.core.SetOutline(self.id, outline.write(flat.tree))
                 self._survey = hot.survey(resolved)
-        for gpu in self._gpus:
-            current_stream(gpu).synchronize()
+        self._await_gpus()
 
     def _adopt(self, given: Any) -> None:
         """A state that is given is followed from now on, unless it is only a listing of our objects' tensors."""
@@ -104,19 +96,13 @@ class Source:
         refuse("pass the objects themselves to updating(), or these would be lost", differing)
 
     def let_go(self, storage: Any) -> None:
-        """Inside an update, a tensor may be resized or freed: its buffers are dropped first."""
+        """Inside an update, a tensor may be resized or freed."""
         if id(storage) in self._by_storage and self.forks == _runtime.forks and self.core.Updating(self.id):
             self._survey = None
-            for handle in self._by_storage.pop(id(storage)):
-                drop(from_base64(handle)).get()
+            self._release(self._by_storage.pop(id(storage)))
 
-    def _set_entries(self, entries: list[dict[str, str]]) -> None:
-        if entries != self._entries:
-            self._entries, self._handles = [], {}  # after a failure from here on, none is used again
-            self.core.SetTensors(self.id, entries)
-
-    def _serve(self, flat: Flat, install: Callable[[list[dict[str, str]]], T]) -> T:
-        """Exposes the tensors that are not exposed yet, and gives Go the table."""
+    def _describe(self, flat: Flat, casts: dict[str, str] | None = None) -> tuple[dict[str, Strided], dict[str, Place]]:
+        """The tensors to serve, and the places of the state's own. `casts` is as for `Conversions.apply`."""
         tensors, problems = {}, flat.problems
         for key, tensor in flat.tensors.items():
             try:
@@ -124,44 +110,30 @@ class Source:
             except ValueError as error:
                 problems[key] = str(error)
         places = {key: local.place for key, local in tensors.items()}
-        converted = self._conversions is not None and self._conversions.apply(flat, tensors, problems)
-        refuse(_CANNOT_EXPOSE, [f"{key}: {problem}" for key, problem in problems.items()])
-
-        if flat.objects and not self._readonly and not converted:
-            self._find_copies(places)
-        names, tied = {}, dict[object, set[str]]()
-        for key, local in tensors.items():
-            storage = 0 if local.layout.numpy else id(local.span[2])
-            names[key] = local.place, storage, converted or local.immutable or key in self._copied
-            tied.setdefault(names[key], set()).add(key)
-
-        handles, by_storage, new = dict[object, tuple[str, set[str]]](), dict[int, list[str]](), []
-        try:
-            for key, name in names.items():
-                if name not in handles:
-                    (_, storage, immutable), (handle, keys) = name, self._handles.get(name, ("", set()))
-                    # If a key has left this memory, its holders must not go on reading it.
-                    if not (handle and keys <= tied[name] and storage in self._by_storage):
-                        new.append(handle := expose(tensors[key], self._readonly, immutable))
-                    handles[name] = handle, tied[name]
-                    by_storage.setdefault(storage, []).append(handle)
-            entries = [{"key": key, "handle": handles[name][0]} for key, name in names.items()]
-            result = install(entries)
-        except BaseException:
-            for handle in new:
-                drop(from_base64(handle)).get()
-            raise
-        self._places, self._entries, self._by_storage, self._handles = places, entries, by_storage, handles
+        self._converted = self._conversions is not None and self._conversions.apply(flat, tensors, problems, casts)
+        refuse("cannot expose the state dict", [f"{key}: {problem}" for key, problem in problems.items()])
         self._gpus = ordinals_of(local.span[2] for local in tensors.values())
-        return result
+        return tensors, places
 
-    def _find_copies(self, places: dict[str, Place]) -> None:
-        """Asks the objects again if a tensor is new or has moved. A write to one that is a copy would be lost."""
-        if not self.id or any(
-            place != self._places.get(key) for key, place in places.items() if key not in self._copied
-        ):
-            again = Flat(self._state).tensors
-            self._copied = {key for key, place in places.items() if place_of(again.get(key)) != place}
+    def _await_gpus(self) -> None:
+        for gpu in self._gpus:
+            current_stream(gpu).synchronize()
+
+    @abstractmethod
+    def _open(self, flat: Flat, text: str, version: int) -> tuple[int, str]:
+        """Makes the model in Go, with that outline. Returns its id, and its handle in base64."""
+
+    @abstractmethod
+    def _replace(self, flat: Flat) -> None:
+        """Gives Go the state's tensors as they are now, during an update."""
+
+    @abstractmethod
+    def _release(self, held: list[Any]) -> None:
+        """Ends the use of a storage, given what `_by_storage` had for it."""
+
+    @abstractmethod
+    def commit(self, update: int) -> None:
+        """Ends an update that is complete."""
 
 
 def _is_flat(state: object) -> bool:

@@ -59,7 +59,7 @@ class Update(hot.Block, ContextDecorator):
         source = self._source
         if source.forks == _runtime.forks:  # and not in a child that the body has forked
             source.refresh(self._arguments[1])
-            source.core.EndUpdate(self._number, True)
+            source.commit(self._number)
             self._abandon = int
 
     def __del__(self) -> None:
