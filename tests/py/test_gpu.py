@@ -325,3 +325,23 @@ eventually(lambda: heard.has("using", "GPU 0 of") and (route != "tcp" or heard.h
         "tcp": ["RDMAReadTransferWarning", "RDMAWriteTransferWarning"],
     }
     assert holder(source, buffer=buffer, route=route) == (expected[route], expandable)
+
+
+@pytest.mark.parametrize("here", ["cpu", "cuda:0"])
+def test_snapshots_are_copied_and_cast_from_a_gpu_after_its_queued_work(owner, here):
+    source = """
+        data = on(LAST, 4 * MIB)
+        fill_slowly(data, 2)
+        floats = torch.arange(24.0).reshape(4, 6).to(LAST).t()
+        weights = StateDictBuffer({"data": data, "floats": floats}, dtype=torch.bfloat16, snapshots=2)
+        weights
+    """
+    weights = owner(source)
+    state = {"data": on(here, 4 * MIB), "floats": torch.empty(6, 4, dtype=torch.bfloat16, device=here)}
+    for version in range(3):
+        if version:
+            owner("with weights.updating(): fill_slowly(data, seed)", seed=2 + version)
+        assert weights.read_into(state).get() == version
+        assert contents(state["data"]) == pattern(4 * MIB, 2 + version)
+    assert contents(state["floats"]) == contents(torch.arange(24.0).reshape(4, 6).t().bfloat16())
+    owner("weights.drop().get()")
