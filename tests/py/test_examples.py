@@ -1,5 +1,6 @@
 """The examples, as they are today and as each release had them, run against today's package."""
 
+import re
 import subprocess
 import sys
 
@@ -48,11 +49,20 @@ def test_example(route, versions, shown):
 
 @needs("transformers")
 @runs("weight_sync.py")
-def test_demo_runs_without_a_model_hub(versions, tmp_path):
+def test_released_demo_runs_without_a_model_hub(versions, tmp_path):
     for path in versions():
         done = run(sys.executable, path, env=environment() | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)})
         for shown in ("random weights", "generator 1: pulled version 3", "over memory", "outputs are identical"):
             assert shown in done.stdout
+
+
+@needs("transformers")
+def test_demo_engines_follow_a_trainer_that_restarts(tmp_path):
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
+    printed = run(sys.executable, ROOT / "examples/weight_sync/demo.py", env=environment() | offline).stdout
+    for engine in ("pulls", "fetches"):
+        assert re.findall(rf"the engine that {engine}: version (\d+)", printed) == list("012012")
+    assert "both engines gave the trainer's output" in printed
 
 
 @needs("torch")
