@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-LESSONS = [[[14862], [5811]], [[5074], [3700]]]  # for each life of the trainer, the names that it learns
+LESSONS = [[14862, 5811], [5074, 3700]]  # for each life of the trainer, the names that it learns
 TOLERANCE = 1e-3  # the engines sum in another order
 
 

@@ -73,7 +73,9 @@ class Engine(nn.Module):
         x = self.tokens[prompt] + self.positions[: len(prompt)]
         for layer in range(LAYERS):
             normed = self.norm1(x, layer)
-            q, k, v = (stack(normed, layer).unflatten(1, (HEADS, -1)).transpose(0, 1) for stack in (self.q, self.k, self.v))
+            q, k, v = (
+                stack(normed, layer).unflatten(1, (HEADS, -1)).transpose(0, 1) for stack in (self.q, self.k, self.v)
+            )
             attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
             x = x + self.out(attended.transpose(0, 1).flatten(1), layer)
             x = x + self.down(functional.gelu(self.up(self.norm2(x, layer), layer), approximate="tanh"), layer)

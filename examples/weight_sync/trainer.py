@@ -1,6 +1,6 @@
 """Trains GPT-2 and publishes its weights at PATH: python trainer.py PATH.
 
-Each line of input is a list of tokens to learn. It answers each with the new version, and what that says.
+Each line of input is a token, which it learns as the next after a prompt. It answers each with the new version, and what that says.
 """
 
 import json
@@ -29,7 +29,7 @@ def load() -> tuple[Any, Any]:
 
 def main(path: str) -> None:
     model, decode = load()
-    optimizer = torch.optim.SGD(model.eval().parameters(), lr=2e-3)
+    optimizer = torch.optim.SGD(model.eval().parameters(), lr=1e-4)
 
     def answer(version: int) -> None:
         with torch.no_grad():
@@ -41,9 +41,8 @@ def main(path: str) -> None:
         publish(weights, path)
         answer(weights.version)
         for line in sys.stdin:
-            tokens = torch.tensor(PROMPT + json.loads(line))
             optimizer.zero_grad()
-            torch.autograd.backward(torch.nn.functional.cross_entropy(model(tokens[None]).logits[0, :-1], tokens[1:]))
+            torch.autograd.backward(-model(torch.tensor([PROMPT])).logits[0, -1].log_softmax(0)[json.loads(line)])
             with weights.updating():
                 optimizer.step()
             answer(weights.version)
