@@ -1,6 +1,7 @@
 """Trains GPT-2 and publishes its weights at PATH: python trainer.py PATH.
 
-Each line of input is a token, which it learns as the next after a prompt. It answers each with the new version, and what that says.
+Each line of input is a token, which it learns as the next after a prompt.
+It answers each with the new version, and what that says.
 """
 
 import json
