@@ -35,6 +35,15 @@ def make_stale(handle_class, method, direction):
     setattr(handle_class, method, stale)
 
 
+def make_replica_stale(method):
+    real = getattr(monarch_rdma.Replica, method)
+
+    def stale(self, *arguments):
+        return real(self, *arguments) if is_new(method, self) else RDMAAction().submit()
+
+    setattr(monarch_rdma.Replica, method, stale)
+
+
 class StaleAction:
     """Its signals are always sent, or their waiters would hang."""
 
@@ -68,6 +77,8 @@ class StaleAction:
 make_stale(monarch_rdma.RDMABuffer, "write_from", "write")
 for each in (monarch_rdma.RDMABuffer, monarch_rdma.TensorBuffer, monarch_rdma.StateDictBuffer):
     make_stale(each, "read_into", "read")
+for method in ("pull", "fetch", "apply"):
+    make_replica_stale(method)
 monarch_rdma.RDMAAction = StaleAction
 
 WITHOUT_TRANSFERS = {"lifecycle", "import", "churn", "million", "updating"}

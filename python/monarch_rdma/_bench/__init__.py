@@ -20,7 +20,9 @@ from . import (
     models,
     owner,
     perftest,
+    replicas,
     scale,
+    snapshots,
     sweep,
     tensors,
     transfers,
@@ -30,11 +32,13 @@ from .results import Result, Run, table
 
 ROUTES = ("memory", "tcp")
 ON_EACH_ROUTE = transfers.CASES | models.ON_EACH_ROUTE | tensors.ON_EACH_ROUTE
+ON_EACH_ROUTE |= replicas.ON_EACH_ROUTE | snapshots.ON_EACH_ROUTE
 ON_EACH_ROUTE |= footprint.ON_EACH_ROUTE | endurance.ON_EACH_ROUTE
 ON_EACH_ROUTE |= crowds.ON_EACH_ROUTE | {"sweep": sweep.sweep, "gpu": gpus.bulk}
 ONCE = footprint.ONCE | counters.ONCE | crowds.ONCE | endurance.ONCE | models.ONCE | scale.ONCE
-ONCE |= {"ibverbs": perftest.bulk}
-_NEEDING_TORCH = {*tensors.ON_EACH_ROUTE, *models.ON_EACH_ROUTE, *models.ONCE}
+ONCE |= replicas.ONCE | {"ibverbs": perftest.bulk}
+_NEEDING_TORCH = {*tensors.ON_EACH_ROUTE, *models.ON_EACH_ROUTE, *models.ONCE, *replicas.ON_EACH_ROUTE, *replicas.ONCE}
+_NEEDING_NUMPY = {*scale.ONCE, *snapshots.ON_EACH_ROUTE}
 _PATIENCE = 3600  # of --serve, in seconds
 
 
@@ -98,7 +102,7 @@ def _measure(run: Run, routes: Sequence[str], cases: list[str]) -> Iterator[Resu
             print(f"{progress}: skipped, as {run.ceilings.refusal}", file=sys.stderr)
         elif case in _NEEDING_TORCH and not arrays.TORCH:
             print(f"{progress}: skipped, as torch is not installed", file=sys.stderr)
-        elif case in scale.ONCE and not arrays.NUMPY:
+        elif case in _NEEDING_NUMPY and not arrays.NUMPY:
             print(f"{progress}: skipped, as numpy is not installed", file=sys.stderr)
         else:
             print(progress, file=sys.stderr, flush=True)

@@ -55,6 +55,10 @@ class Pair:
     addresses: list[int]
 
 
+def settings_for(route: str) -> dict[str, object]:
+    return {"rdma_disable_memory_transport": route == "tcp", "rdma_disable_ibverbs": bool(route)}
+
+
 _seeds = itertools.count(10)
 
 
@@ -77,7 +81,7 @@ class Run:
         return max(amount // 64, 1) if self.quick else amount
 
     def on(self, route: str) -> AbstractContextManager[None]:
-        return configured(rdma_disable_memory_transport=route == "tcp", rdma_disable_ibverbs=bool(route))
+        return configured(**settings_for(route))
 
     def expose(self, sizes: list[int], seed: int, shared: bool = False) -> tuple[str, list[RDMABuffer], list[int]]:
         name = str(next(_seeds))

@@ -38,9 +38,22 @@ def check(destinations: Iterable[Any], move: Callable[[], object], expected: Ite
     arrays.require_same(all(destination.equal(wanted) for destination, wanted in pairs))
 
 
-def against_bulk(run: Run, route: str, name: str, target: float, size: int, move: Callable[[], object]) -> Result:
-    result = Result(name, route, "GB/s", 0, ">=", target, "our bulk read")
-    return run.compare(result, rate(size, move), own_bulk_rate(run, route))
+def against_bulk(
+    run: Run,
+    route: str,
+    name: str,
+    target: float,
+    size: int,
+    move: Callable[[], object],
+    before: Callable[[], object] = lambda: None,
+) -> Result:
+    """`before` comes before each move, and is not timed."""
+
+    def ours() -> float:
+        before()
+        return rate(size, move)()
+
+    return run.compare(Result(name, route, "GB/s", 0, ">=", target, "our bulk read"), ours, own_bulk_rate(run, route))
 
 
 def columns(run: Run, route: str) -> Iterator[Result]:
