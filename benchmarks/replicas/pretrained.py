@@ -55,7 +55,7 @@ def _load(folder: str) -> int:
             parameter.mul_(torch.empty_like(parameter).uniform_(1 - 2**-8, 1 + 2**-8))
     text = "\n".join(topics.values())[:100_000]  # Python's own manual
     tokens = torch.tensor(PreTrainedTokenizerFast(tokenizer_file=f"{folder}/tokenizer.json").encode(text))
-    batches = (batch.view(_BATCH) for batch in tokens.split(_BATCH[0] * _BATCH[1]))
+    batches = (batch.view(_BATCH) for batch in torch.split(tokens, _BATCH[0] * _BATCH[1]))
     _kept.update(model=model, optimizer=torch.optim.AdamW(model.parameters(), weight_decay=0), batches=batches)
     return 2 * sum(parameter.numel() for parameter in model.parameters())
 

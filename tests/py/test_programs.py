@@ -1,13 +1,14 @@
 """What people run: the benchmark and the doctor."""
 
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 
 from monarch_rdma import _doctor
-from support import HERE, environment, run
+from support import HERE, ROOT, environment, run
 
 pytestmark = [pytest.mark.host_only, pytest.mark.timeout(600)]
 
@@ -35,6 +36,10 @@ def test_benchmark_measures_every_case_beside_its_ceiling():
         "shared 8 B read": 1.5,
         "add to an action of 60,000": 2,
     }
+    moved = [r["ratio"] for r in results if r["case"].endswith(": moved")]
+    assert len(moved) == 5
+    assert all(1 <= ratio < 2 for ratio in moved)  # the whole model is four times a rank's bytes
+    assert [r["value"] for r in results if r["case"].endswith("nothing is new: payload")] == [0, 0]
 
 
 RELEASED_CASES = """bulk small pieces gpt2 state_dict merged columns pages strided huge idle soak failures awaited
@@ -54,8 +59,34 @@ def test_benchmark_stops_at_a_transfer_that_moves_nothing():
 @pytest.mark.parametrize("benchmark", ["ours", "peers"])
 def test_every_check_of_every_benchmark_case_notices_a_transfer_that_moves_nothing(benchmark):
     passed = json.loads(run(sys.executable, HERE / "stale_transfers.py", benchmark).stdout)
-    assert len(passed) >= {"ours": 22, "peers": 5}[benchmark]
+    assert len(passed) >= {"ours": 28, "peers": 5}[benchmark]
     assert {case: set(checks) for case, checks in passed.items()} == {case: {False} for case in passed}
+
+
+def bench_replicas(host, *arguments, path=(), status=0):
+    variables = environment(rdma_host=None)
+    variables["PYTHONPATH"] = os.pathsep.join([*map(str, path), variables["PYTHONPATH"]])
+    command = [*host.wrapper, sys.executable, "-m", "benchmarks.replicas", "--quick", "--json", *arguments]
+    return run(*command, env=variables, cwd=ROOT, status=status)
+
+
+def test_benchmark_of_replicas_counts_bytes_on_limited_links_and_plots(new_host, tmp_path):
+    pytest.importorskip("matplotlib", reason="matplotlib is not installed")
+    cases = [f"--case={name}" for name in ("replicas", "killed", "sparse")]
+    report = json.loads(bench_replicas(new_host(), *cases, "--plot", tmp_path / "a.svg").stdout)
+    results = {r["case"]: r for r in report["results"]}
+    assert results["1 replica, first pull"]["baseline_value"] > 0.15  # T, which its link holds to that at least
+    assert 1 <= results["1 replica, later pull: the trainer sent"]["ratio"] < 2
+    assert results["3 replicas, 1% changed: fewer bytes than a copy"]["value"] > 1
+    assert "3 replicas, later pull, the busiest killed" in results
+    assert "Replica" in (tmp_path / "a.svg").read_text()
+
+
+def test_benchmark_of_replicas_notices_a_pull_that_moves_nothing(new_host, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import stale_transfers")
+    done = bench_replicas(new_host(), "--case=fast", path=[tmp_path], status=1)
+    assert "fast failed: WRONG BYTES" in done.stderr
+    assert json.loads(done.stdout)["results"] == []
 
 
 def test_benchmark_runs_between_two_hosts_and_plots(two_hosts, tmp_path):
