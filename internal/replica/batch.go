@@ -56,7 +56,7 @@ func (f *fill) readsInPlace(it *item) bool {
 }
 
 // narrowed reports whether the owner is to cast a block, and send it in its reply.
-func (f *fill) narrowed(it *item) bool { return it.viaSize < it.fromSize && f.ranks[it.rank].narrows }
+func (f *fill) narrowed(it *item) bool { return it.viaSize < it.fromSize && f.ranks[it.rank].byTCP }
 
 // A lane is blocks that take one request, or that need none.
 type lane struct {
@@ -204,11 +204,23 @@ func (f *fill) bufferOf(it *item) *wire.Handle {
 	return it.buffer
 }
 
+// maxCarried is the most bytes that are better copied into a reply than read in a second round trip.
+const maxCarried = 512 << 10
+
+func isSmall(items []*item) bool {
+	var size int64
+	for _, it := range items {
+		size += it.size()
+	}
+	return size <= maxCarried
+}
+
 func (f *fill) askOwner(ctx context.Context, r *rank, items []*item) (wire.Blocks, error) {
+	carry := r.byTCP && isSmall(items)
 	request := wire.Prepare{Hash: f.offer != nil, Blocks: make([]wire.OwnedBlock, len(items))}
 	for i, it := range items {
 		request.Blocks[i] = wire.OwnedBlock{
-			Buffer: f.bufferOf(it).Range, ItemSize: it.fromSize, From: uint8(it.casts.from), To: uint8(it.casts.via), Inline: f.narrowed(it),
+			Buffer: f.bufferOf(it).Range, ItemSize: it.fromSize, From: uint8(it.casts.from), To: uint8(it.casts.via), Inline: f.narrowed(it) || carry,
 			BlockView: wire.BlockView{Offset: it.offsets[inOwner], Shape: it.shape, Strides: it.strides[inOwner]},
 		}
 		if it.patch {
@@ -227,6 +239,7 @@ func (f *fill) askOwner(ctx context.Context, r *rank, items []*item) (wire.Block
 
 func (f *fill) askPeer(ctx context.Context, l lane, items []*item) (wire.Blocks, error) {
 	request := wire.Take{Contact: l.peer.Contact.Range, Round: f.offer.round, Patches: l.patch, Inline: f.inline}
+	request.Carry = f.inline && isSmall(items) && l.peer.Contact.Owner.Site != f.offer.report.Host
 	for _, it := range items {
 		request.IDs = append(request.IDs, it.id)
 	}

@@ -32,7 +32,7 @@ type rank struct {
 	// snapshot is the copy that is read in place of the table's buffers, or nil.
 	snapshot *wire.Handle
 	base     wire.Range // the copy that patches start from; its ID is zero if there is none
-	narrows  bool       // it casts to a narrower dtype before it sends
+	byTCP    bool       // so blocks may come in its replies, and it casts to a narrower dtype first
 }
 
 // A fill brings one version into a store, while the replica is inside the owners' gates.
@@ -94,7 +94,7 @@ func (r *Replica) newFill(reading *session.Reading, routes []wire.Routes, target
 	f.ranks = make([]rank, len(routes))
 	for i, route := range routes {
 		versions := &reading.View.Ranks[i].Versions
-		f.ranks[i] = rank{owner: versions.Owner, narrows: route == wire.TCP && versions.HasModelService()}
+		f.ranks[i] = rank{owner: versions.Owner, byTCP: route == wire.TCP && versions.HasModelService()}
 		if versions.HasSnapshots() {
 			f.ranks[i].snapshot = &reading.Snapshots[i].Buffer
 		}

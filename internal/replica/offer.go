@@ -133,7 +133,7 @@ func (o *offer) answer(ctx context.Context, s *Server, request *wire.Take) (wire
 		case patch, b.casts.via != b.casts.to && (!request.Inline || !s.mayInline()):
 			answer.Form = wire.Absent
 		default:
-			if status := o.locate(s, b, answer); status != wire.OK {
+			if status := o.locate(s, b, request.Carry && s.mayInline(), answer); status != wire.OK {
 				return status, nil
 			}
 		}
@@ -141,8 +141,9 @@ func (o *offer) answer(ctx context.Context, s *Server, request *wire.Take) (wire
 	return wire.OK, reply.Append(nil)
 }
 
-// locate says where a block lies. One that is held in another dtype than it travels in goes in the answer.
-func (o *offer) locate(s *Server, b *block, answer *wire.Block) wire.Status {
+// locate says where a block lies. With carry, or if it is held in another dtype than it
+// travels in, it goes in the answer instead.
+func (o *offer) locate(s *Server, b *block, carry bool, answer *wire.Block) wire.Status {
 	memory := 0
 	if o.where == inState {
 		memory = b.Target
@@ -152,7 +153,7 @@ func (o *offer) locate(s *Server, b *block, answer *wire.Block) wire.Status {
 		return wire.Unknown
 	}
 	view := wire.BlockView{Offset: b.offsets[o.where], Shape: b.shape, Strides: b.strides[o.where]}
-	if b.casts.via != b.casts.to {
+	if carry || b.casts.via != b.casts.to {
 		answer.Form, answer.Data = wire.Inline, make([]byte, b.size())
 		held := wire.OwnedBlock{BlockView: view, ItemSize: b.toSize, From: uint8(b.casts.to), To: uint8(b.casts.via)}
 		return s.withBlock(&buffer.Range, &held, answer.Data, func(bytes []byte) { copy(answer.Data, bytes) })

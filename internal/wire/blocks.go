@@ -99,13 +99,15 @@ type Take struct {
 	Round   uint64
 	// Patches and Inline say which forms the reply may have, besides Located and Absent.
 	Patches, Inline bool
-	IDs             []BlockID
+	// Carry asks for the bytes inline, wherever a patch is not given.
+	Carry bool
+	IDs   []BlockID
 }
 
 // Append encodes the request.
 func (t *Take) Append(b []byte) []byte {
 	e := encoder{b: le.AppendUint64(t.Contact.Append(b), t.Round)}
-	e.flags(t.Patches, t.Inline)
+	e.flags(t.Patches, t.Inline, t.Carry)
 	e.numbers(int64(len(t.IDs)))
 	for _, id := range t.IDs {
 		e.b = append(e.b, id[:]...)
@@ -117,7 +119,7 @@ func (t *Take) Append(b []byte) []byte {
 func ParseTake(b []byte) (t Take, err error) {
 	err = decode(b, "request for blocks", func(d *decoder) {
 		t.Contact, t.Round = ParseRange(d.bytes(RangeSize)), d.u64()
-		d.flags(&t.Patches, &t.Inline)
+		d.flags(&t.Patches, &t.Inline, &t.Carry)
 		for left := d.count(MaxBlockIDs); left > 0 && !d.short; left-- {
 			t.IDs = append(t.IDs, BlockID(d.bytes(len(BlockID{}))))
 		}
