@@ -8,6 +8,7 @@ tool (
 )
 
 require (
+	github.com/libp2p/go-buffer-pool v0.1.0
 	github.com/stretchr/testify v1.12.1
 	github.com/tidwall/btree v1.8.2
 	github.com/zeebo/xxh3 v1.1.0

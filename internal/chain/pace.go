@@ -5,9 +5,11 @@ import "time"
 const (
 	maxBatch  = 8 << 20
 	maxWindow = 64 << 20
+	// cheapBatch is the size at which a batch's bytes cost a core as much as its messages do.
+	cheapBatch = 256 << 10
 
 	shortestBatch = 150 * time.Microsecond
-	longestBatch  = 5 * time.Millisecond
+	longestBatch  = 10 * time.Millisecond
 	slack         = 20 * time.Millisecond
 	slackBatches  = 16
 )
@@ -58,10 +60,11 @@ func (p *Pace) Limits(_ time.Duration, total, blockSize int64, members int, patc
 	// Every member delays the chain by a few batches' time, so a batch is a small share
 	// of the whole. It still lasts long enough to be worth its messages.
 	share := float64(total) / (128 * float64(max(members, 1)))
+	share = max(share, min(4*share, cheapBatch))
 	b := min(max(share, rate*shortestBatch.Seconds()), rate*longestBatch.Seconds(), float64(p.arrived)/8)
 	b = max(b, float64(blockSize), 1)
 	if patches {
-		b *= 4
+		b *= 8
 	}
 	b = min(b, maxBatch)
 	// Beyond the round trips, the window covers hashing and queues. It starts slowly.

@@ -6,11 +6,12 @@ import (
 	"sync"
 
 	"monarch_rdma/internal/panics"
+	"monarch_rdma/internal/sock"
 	"monarch_rdma/internal/wire"
 )
 
 // A Method answers one request. It may block until ctx ends, which it does when
-// the holder hangs up.
+// the holder hangs up. It gives up the body that it returns.
 type Method func(ctx context.Context, body []byte) (wire.Status, []byte)
 
 // Answer serves requests, in any order, until the stream and all of them have
@@ -38,10 +39,14 @@ func Answer(s *Stream, methods map[wire.Method]Method, maxOpen, maxBody int) {
 				status, body = method(ctx, request.Body)
 			}
 			reply := wire.Message{Code: uint8(status), ID: request.ID, Body: body}
+			defer wire.FreeBody(body)
+			var parts sock.Vector
+			parts.Add(reply.AppendHead(nil))
+			parts.Add(body)
 			writing.Lock()
 			defer writing.Unlock()
 			if ctx.Err() == nil {
-				_, _ = s.Write(reply.Append(nil)) // a failure ends the reading too
+				_ = s.Send(&parts) // a failure ends the reading too
 			}
 		})
 	}

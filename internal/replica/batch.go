@@ -117,7 +117,12 @@ func (f *fill) takeItems(ctx context.Context, b *batch, items []*item) error {
 
 // takeLane asks for some blocks, reads those that the answer does not carry, and puts them in the store.
 func (f *fill) takeLane(ctx context.Context, b *batch, l lane, items []*item) error {
-	if err := f.ask(ctx, l, items); err != nil {
+	reply, err := f.ask(ctx, l, items)
+	if err == nil {
+		defer wire.FreeBody(reply.body)
+		err = f.accept(ctx, l, &reply, items)
+	}
+	if err != nil {
 		return l.peer.blame(ctx, err)
 	}
 	if err := f.read(ctx, b, l.peer, items); err != nil {
@@ -149,20 +154,29 @@ func (f *fill) takeLane(ctx context.Context, b *batch, l lane, items []*item) er
 	return f.takeItems(ctx, b, again)
 }
 
-// ask gives each item its answer.
-func (f *fill) ask(ctx context.Context, l lane, items []*item) (err error) {
-	var reply wire.Blocks
+// An answer is a reply, with the body that its data are part of.
+type answer struct {
+	wire.Blocks
+	body []byte
+}
+
+func parseAnswer(body []byte) (answer, error) {
+	blocks, err := wire.ParseBlocks(body)
+	return answer{blocks, body}, err
+}
+
+func (f *fill) ask(ctx context.Context, l lane, items []*item) (answer, error) {
 	switch {
 	case l.peer != nil:
-		reply, err = f.askPeer(ctx, l, items)
+		return f.askPeer(ctx, l, items)
 	case l.rank >= 0:
-		reply, err = f.askOwner(ctx, &f.ranks[l.rank], items)
-	default:
-		reply.All = make([]wire.Block, len(items))
+		return f.askOwner(ctx, &f.ranks[l.rank], items)
 	}
-	if err != nil {
-		return err
-	}
+	return answer{Blocks: wire.Blocks{All: make([]wire.Block, len(items))}}, nil
+}
+
+// accept gives each item its part of a reply.
+func (f *fill) accept(ctx context.Context, l lane, reply *answer, items []*item) error {
 	if len(reply.All) != len(items) {
 		return fmt.Errorf("%w: %d blocks in answer to %d", wire.ErrProtocol, len(reply.All), len(items))
 	}
@@ -215,7 +229,7 @@ func isSmall(items []*item) bool {
 	return size <= maxCarried
 }
 
-func (f *fill) askOwner(ctx context.Context, r *rank, items []*item) (wire.Blocks, error) {
+func (f *fill) askOwner(ctx context.Context, r *rank, items []*item) (answer, error) {
 	carry := r.byTCP && isSmall(items)
 	request := wire.Prepare{Hash: f.offer != nil, Blocks: make([]wire.OwnedBlock, len(items))}
 	for i, it := range items {
@@ -230,15 +244,15 @@ func (f *fill) askOwner(ctx context.Context, r *rank, items []*item) (wire.Block
 	began := time.Now()
 	body, err := call(ctx, f.host.Blocks(r.owner), wire.PrepareMethod, request.Append(nil))
 	if err != nil {
-		return wire.Blocks{}, err
+		return answer{}, err
 	}
 	f.noteStarved(false)
 	f.noteRoundTrip(began)
-	return wire.ParseBlocks(body)
+	return parseAnswer(body)
 }
 
-func (f *fill) askPeer(ctx context.Context, l lane, items []*item) (wire.Blocks, error) {
-	request := wire.Take{Contact: l.peer.Contact.Range, Round: f.offer.round, Patches: l.patch, Inline: f.inline}
+func (f *fill) askPeer(ctx context.Context, l lane, items []*item) (answer, error) {
+	request := wire.Take{Contact: l.peer.Contact.Range, Round: f.offer.round, Patches: l.patch, Inline: f.inline, IDs: make([]wire.BlockID, 0, len(items))}
 	request.Carry = f.inline && isSmall(items) && l.peer.Contact.Owner.Site != f.offer.report.Host
 	for _, it := range items {
 		request.IDs = append(request.IDs, it.id)
@@ -246,9 +260,9 @@ func (f *fill) askPeer(ctx context.Context, l lane, items []*item) (wire.Blocks,
 	for encoded, waited := request.Append(nil), false; ; waited = true {
 		body, err := call(ctx, l.peer.client, wire.TakeMethod, encoded)
 		if err != nil {
-			return wire.Blocks{}, err
+			return answer{}, err
 		}
-		reply, err := wire.ParseBlocks(body)
+		reply, err := parseAnswer(body)
 		if f.noteStarved(waited || reply.Waited); err != nil || len(reply.All) > 0 || !reply.Waited {
 			return reply, err
 		}

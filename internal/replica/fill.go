@@ -123,7 +123,10 @@ func (f *fill) chooseBase(reading *session.Reading, routes []wire.Routes) {
 		return
 	}
 	for _, s := range []*store{f.target, &f.state, &f.spare.store} {
-		for i := 0; i < len(s.held.stamps) && s.held.valid; i++ {
+		if !s.held.valid || !s.usable() {
+			continue
+		}
+		for i := range s.held.stamps {
 			snapshot := &reading.Snapshots[i]
 			at := slices.IndexFunc(snapshot.Older, func(o wire.OlderSnapshot) bool { return o.Stamp == s.held.stamps[i] })
 			if at >= 0 && routes[i] != wire.Memory && snapshot.Buffer.Offers&f.host.Allowed()&wire.TCP != 0 { // as patches travel
@@ -203,7 +206,7 @@ func (f *fill) takeAll(ctx context.Context, w wave, peers []*peer) error {
 func (f *fill) nextBatch(next *int, end int, size int64, peers []*peer) *batch {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	b := new(batch)
+	b := &batch{items: make([]item, 0, size/f.plan.blockSize+1)}
 	for ; *next < end && len(b.items) < maxBatchBlocks; *next++ {
 		if f.done[*next] {
 			continue
@@ -223,7 +226,7 @@ func (f *fill) nextBatch(next *int, end int, size int64, peers []*peer) *batch {
 		it.scratchAt, it.hasScratch = b.scratchSize, room > 0
 		b.items, b.size, b.scratchSize = append(b.items, it), b.size+it.size(), b.scratchSize+(room+7)&^7
 	}
-	if b.items == nil {
+	if len(b.items) == 0 {
 		return nil
 	}
 	return b

@@ -2,11 +2,13 @@ package replica
 
 import (
 	"errors"
+	"slices"
 
 	"github.com/zeebo/xxh3"
 
 	"monarch_rdma/internal/delta"
 	"monarch_rdma/internal/elements"
+	"monarch_rdma/internal/session"
 	"monarch_rdma/internal/transport"
 	"monarch_rdma/internal/usermem"
 	"monarch_rdma/internal/wire"
@@ -82,12 +84,17 @@ func (f *fill) landPatch(it *item) error {
 	})
 }
 
-// touch calls f with a user's memory, which it may change.
+// touch calls f with a user's memory, which has just been read into or has passed [store.usable].
 func touch(bytes []byte, f func([]byte) error) (err error) {
-	if usermem.Touch(bytes, true, func() { err = f(bytes) }) != nil {
+	if usermem.TouchUsable(func() { err = f(bytes) }) != nil {
 		return transport.ErrLocalMemory
 	}
 	return err
+}
+
+// usable asks the kernel about both ends of each memory that the CPU may patch.
+func (s *store) usable() bool {
+	return !slices.ContainsFunc(s.memories, func(m session.Memory) bool { return m.Backing.Device() == nil && !usermem.Usable(m.Bytes, true) })
 }
 
 // withCopy calls f with a copy of one of the store's blocks, as it travels.

@@ -124,6 +124,13 @@ func (o *offer) answer(ctx context.Context, s *Server, request *wire.Take) (wire
 		return wire.Unknown, nil
 	}
 	reply := wire.Blocks{Waited: waited, All: make([]wire.Block, len(landed))}
+	defer func() {
+		for i := range reply.All {
+			if reply.All[i].Form == wire.Inline {
+				wire.FreeBody(reply.All[i].Data)
+			}
+		}
+	}()
 	for i, have := range landed {
 		b, answer := &o.plan.blocks[indexes[i]], &reply.All[i]
 		answer.Hash = have.hash
@@ -138,7 +145,7 @@ func (o *offer) answer(ctx context.Context, s *Server, request *wire.Take) (wire
 			}
 		}
 	}
-	return wire.OK, reply.Append(nil)
+	return wire.OK, reply.Encode()
 }
 
 // locate says where a block lies. With carry, or if it is held in another dtype than it
@@ -154,7 +161,7 @@ func (o *offer) locate(s *Server, b *block, carry bool, answer *wire.Block) wire
 	}
 	view := wire.BlockView{Offset: b.offsets[o.where], Shape: b.shape, Strides: b.strides[o.where]}
 	if carry || b.casts.via != b.casts.to {
-		answer.Form, answer.Data = wire.Inline, make([]byte, b.size())
+		answer.Form, answer.Data = wire.Inline, wire.NewBody(int(b.size()))
 		held := wire.OwnedBlock{BlockView: view, ItemSize: b.toSize, From: uint8(b.casts.to), To: uint8(b.casts.via)}
 		return s.withBlock(&buffer.Range, &held, answer.Data, func(bytes []byte) { copy(answer.Data, bytes) })
 	}

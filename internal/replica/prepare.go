@@ -45,7 +45,7 @@ func (s *Server) prepare(ctx context.Context, body []byte) (wire.Status, []byte)
 		}
 		used += len(reply.All[i].Data)
 	}
-	return wire.OK, reply.Append(make([]byte, 0, used+16*len(reply.All)+16))
+	return wire.OK, reply.Encode()
 }
 
 // sizesOf returns those of an element and of the whole block as it travels, or zeros if it is malformed.

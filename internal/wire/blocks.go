@@ -175,6 +175,15 @@ func (r *Blocks) Append(b []byte) []byte {
 	return e.b
 }
 
+// Encode is Append to a body of its own.
+func (r *Blocks) Encode() []byte {
+	size := 8
+	for i := range r.All {
+		size += len(r.All[i].Data) + 128
+	}
+	return r.Append(NewBody(size)[:0])
+}
+
 // ParseBlocks decodes the reply. Its Data are parts of b.
 func ParseBlocks(b []byte) (r Blocks, err error) {
 	err = decode(b, "reply with blocks", func(d *decoder) {

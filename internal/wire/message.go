@@ -3,6 +3,8 @@ package wire
 import (
 	"fmt"
 	"io"
+
+	pool "github.com/libp2p/go-buffer-pool"
 )
 
 // Method is what a control request asks for.
@@ -26,9 +28,31 @@ type Message struct {
 }
 
 // Append encodes the message.
-func (m *Message) Append(b []byte) []byte {
+func (m *Message) Append(b []byte) []byte { return append(m.AppendHead(b), m.Body...) }
+
+// AppendHead encodes what comes before its body.
+func (m *Message) AppendHead(b []byte) []byte {
 	b = le.AppendUint32(append(b, m.Code, 0, 0, 0), uint32(len(m.Body)))
-	return append(le.AppendUint64(b, m.ID), m.Body...)
+	return le.AppendUint64(b, m.ID)
+}
+
+// pooledBody is the shortest body that is worth using again. With a small heap, collecting
+// a stream of long ones costs more than moving them does.
+const pooledBody = 4 << 10
+
+// NewBody returns memory for one, with any contents.
+func NewBody(size int) []byte {
+	if size < pooledBody {
+		return make([]byte, size)
+	}
+	return pool.Get(size)
+}
+
+// FreeBody may be given a body that nothing refers to any more.
+func FreeBody(body []byte) {
+	if cap(body) >= pooledBody {
+		pool.Put(body)
+	}
 }
 
 // ReadMessage reads one message.
@@ -44,7 +68,7 @@ func ReadLongMessage(from io.Reader, limit int) (Message, error) {
 	if int64(size) > int64(limit) {
 		return Message{}, fmt.Errorf("%w: a message of %d bytes", ErrProtocol, size)
 	}
-	m := Message{head[0], le.Uint64(head[8:]), make([]byte, size)}
+	m := Message{head[0], le.Uint64(head[8:]), NewBody(int(size))}
 	_, err := io.ReadFull(from, m.Body)
 	return m, err
 }
