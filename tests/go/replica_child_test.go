@@ -133,7 +133,7 @@ type Found struct {
 type Hiring struct {
 	Found
 	StateSpec
-	Finds, GPU bool
+	GPU bool
 }
 
 // follower is a replica in the process that has it.

@@ -4,10 +4,10 @@ import (
 	"io"
 	"net"
 	"net/rpc"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -71,13 +71,14 @@ type engine struct {
 	StateSpec
 	id       uint64
 	training *training
+	spoiled  int64 // the version that its user has overwritten in secret, or -1
 }
 
 var lastEngine atomic.Uint64
 
 // tryToFollow returns the complaint if the replica cannot be made. model is the training's, perhaps by way of a proxy.
 func (p *process) tryToFollow(t *training, model rdma.Model, s StateSpec) (e *engine, complaint string) {
-	e = &engine{p, s, lastEngine.Add(1), t}
+	e = &engine{p, s, lastEngine.Add(1), t, -1}
 	p.call("NewReplica", Hiring{Found: Found{e.id, model, t.Run}, StateSpec: s, GPU: useGPU}, &complaint)
 	return e, complaint
 }
@@ -101,7 +102,10 @@ func (e *engine) start(o Order) (wait func() Seen) {
 	return func() Seen {
 		e.t.Helper()
 		require.NoError(e.t, (<-call.Done).Error)
-		if seen.Version >= 0 && o.Kind != "spoil" && o.Kind != "close" {
+		if o.Kind == "spoil" {
+			e.spoiled = seen.Version
+		}
+		if seen.Version >= 0 && seen.Version != e.spoiled {
 			require.Equal(e.t, e.sums(&e.training.Blueprint, seen.Version), seen.Sums, "WRONG BYTES for version %d, after a %s", seen.Version, o.Kind)
 		}
 		return seen
@@ -234,7 +238,7 @@ func (p tap) beforeModel(t testing.TB, m rdma.Model) rdma.Model {
 	handle := must(wire.ParseModel(must(m.MarshalBinary())))
 	rank := &handle.Ranks[0]
 	rank.Versions = handleOf(t, p.before(t, m.Buffers()[0]))
-	for entry := range slices.Values(rank.Table.Entries) {
+	for _, entry := range rank.Table.Entries {
 		entry.Shards[0].Buffer.Owner = rank.Versions.Owner
 	}
 	return must(rdma.ParseModel(handle.Append(nil)))
@@ -243,8 +247,11 @@ func (p tap) beforeModel(t testing.TB, m rdma.Model) rdma.Model {
 // ration is a tap at which an owner prepares only so many more batches for a replica. That then stands still, midway.
 type ration struct{ left atomic.Int64 }
 
-func (r *ration) tap(batches int64) tap {
-	r.left.Store(batches)
+func (r *ration) awaitEnd(t testing.TB) {
+	require.Eventually(t, func() bool { return r.left.Load() < 0 }, patience, time.Millisecond)
+}
+
+func (r *ration) tap() tap {
 	return tap{passes: func(request wire.Message) bool {
 		return wire.Method(request.Code) != wire.PrepareMethod || r.left.Add(-1) >= 0
 	}}

@@ -126,7 +126,7 @@ func (b *Blueprint) shard(at, rank int, version int64) rdma.Array {
 	return a
 }
 
-// ArraySpec is one array of a StateSpec. Its Array has no Data.
+// ArraySpec is one array of a StateSpec.
 type ArraySpec struct {
 	Key           string
 	Memory        int
@@ -141,6 +141,7 @@ type StateSpec struct {
 	Arrays           []ArraySpec
 	Loads            []rdma.Load // or nil to match keys
 	Partial, Private bool
+	Finds bool // it has a Find
 }
 
 // add gives the state an array in memory of its own.
@@ -156,11 +157,11 @@ type form struct {
 	transposed   bool
 	dim          int   // along which it takes
 	slice, among int64 // one of some equal slices, unless among is zero
-	private      bool
+	private, finds bool
 }
 
 func (b *Blueprint) state(f form) (s StateSpec) {
-	s.Private = f.private
+	s.Private, s.Finds = f.private, f.finds
 	for _, t := range b.Tensors {
 		if f.keys != nil && !slices.Contains(f.keys, t.Key) {
 			continue
