@@ -3,6 +3,8 @@ package rdma_test
 import (
 	"log/slog"
 	"net"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -217,13 +219,14 @@ func TestReplicaThatCannotListenStillTakesFromOthers(t *testing.T) {
 
 func TestOwnerWithNoSnapshotsSaysOnceWhatTheyWouldGain(t *testing.T) {
 	unlessShort(t)
-	var log sharedLog
+	log := must(os.Create(filepath.Join(t.TempDir(), "log")))
+	defer func() { _ = log.Close() }()
 	settings := settingsFor("tcp")
-	settings.Logger = slog.New(slog.NewTextHandler(&log, nil))
+	settings.Logger = slog.New(slog.NewTextHandler(log, nil))
 	m := newManager(t, settings)
 	owner := must(m.ExposeModel(smallTensors(m), rdma.ModelOptions{}))
 	session := must(newManager(t, settingsFor("tcp")).OpenModel(owner.Model()))
-	advice := func() int { return strings.Count(log.String(), "snapshots=2") }
+	advice := func() int { return strings.Count(string(must(os.ReadFile(log.Name()))), "snapshots=2") }
 	pull := func(options rdma.ReplicaOptions) {
 		replica := must(session.NewReplica(rdma.ReplicaState{Arrays: state{bytesArray("w", make([]byte, 8), 8)}}, options))
 		for range 2 {

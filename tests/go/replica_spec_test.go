@@ -141,7 +141,7 @@ type StateSpec struct {
 	Arrays           []ArraySpec
 	Loads            []rdma.Load // or nil to match keys
 	Partial, Private bool
-	Finds bool // it has a Find
+	Finds            bool // it has a Find
 }
 
 // add gives the state an array in memory of its own.
@@ -152,11 +152,11 @@ func (s *StateSpec) add(a ArraySpec, size int64) {
 
 // form is how a state differs from its model. The zero value is a plain copy.
 type form struct {
-	keys         []string // nil for all
-	dtype        string
-	transposed   bool
-	dim          int   // along which it takes
-	slice, among int64 // one of some equal slices, unless among is zero
+	keys           []string // nil for all
+	dtype          string
+	transposed     bool
+	dim            int   // along which it takes
+	slice, among   int64 // one of some equal slices, unless among is zero
 	private, finds bool
 }
 
