@@ -212,7 +212,7 @@ func (f *fill) nextBatch(next *int, end int, size int64, peers []*peer) *batch {
 			continue
 		}
 		it := item{block: &f.plan.blocks[*next], index: *next}
-		it.patch = f.ranks[it.rank].base.ID != 0
+		it.patch = f.ranks[it.rank].base.ID != 0 && it.casts.reversible()
 		if at := slices.IndexFunc(peers, func(p *peer) bool { return p.has(it.index) }); at >= 0 {
 			it.peer = peers[at]
 		}

@@ -46,6 +46,9 @@ type Loader func(*session.View) ([]Load, error)
 // [cast.None] if its bytes stay as they are. Otherwise via is no wider than from.
 type casts struct{ from, via, to cast.Type }
 
+// reversible reports whether values can be turned back, from how they are held here to how they have travelled.
+func (c casts) reversible() bool { return c.via == c.to || c.via.Size() < c.to.Size() }
+
 // A move is a load that has passed its checks. Its elements are of 1, 2, 4 or 8 bytes.
 type move struct {
 	Load

@@ -137,7 +137,7 @@ func (o *offer) answer(ctx context.Context, s *Server, request *wire.Take) (wire
 		switch patch := request.Patches && have.hasPatch; {
 		case patch && have.patch != nil:
 			answer.Form, answer.Data = wire.Patch, have.patch
-		case patch, b.casts.via != b.casts.to && (!request.Inline || !s.mayInline()):
+		case patch, !b.casts.reversible(), b.casts.via != b.casts.to && (!request.Inline || !s.mayInline()):
 			answer.Form = wire.Absent
 		default:
 			if status := o.locate(s, b, request.Carry && s.mayInline(), answer); status != wire.OK {

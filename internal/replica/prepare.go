@@ -65,13 +65,13 @@ func sizesOf(b *wire.OwnedBlock) (itemSize, size int64) {
 
 // prepareOne puts any data of the answer in room.
 func (s *Server) prepareOne(b *wire.OwnedBlock, hash bool, own *scratch, room []byte, answer *wire.Block) wire.Status {
-	if (b.Inline || b.Base.ID != 0) && !s.mayInline() {
+	if b.Inline && !s.mayInline() {
 		return wire.RouteOff
 	}
 	itemSize, size := sizesOf(b)
 	forNew, forOld := own.halves(size)
 	return s.withBlock(&b.Buffer, b, forNew, func(bytes []byte) {
-		if b.Base.ID != 0 { // which may have gone, and then there is no patch
+		if b.Base.ID != 0 && s.mayInline() { // if the base has gone, there is no patch
 			s.withBlock(&b.Base, b, forOld, func(old []byte) {
 				if patch, ok := delta.Append(room, old, bytes, int(itemSize), len(bytes)/2); ok {
 					answer.Form, answer.Data = wire.Patch, patch

@@ -77,13 +77,13 @@ func (r *Replica) bring(ctx context.Context, deadline time.Time, target *store) 
 		return f.run(ctx)
 	})
 	if err != nil {
-		if f != nil && f.offer != nil {
-			r.stopOffering()
+		if !target.held.valid {
+			r.stopOfferingFrom(target)
 		}
 		return result, err
 	}
 	clear(target.stale)
-	r.setHeld(target, held{true, result.Version, f.stamps})
+	r.setHeld(target, held{valid: true, number: result.Version, stamps: f.stamps})
 	r.found(target, target)
 	f.record(result.Version)
 	return result, nil

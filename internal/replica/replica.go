@@ -150,13 +150,18 @@ func (r *Replica) Changed(changed []int, tensors []Tensor) error {
 		return err
 	}
 	defer r.endTurn()
+	defer func() {
+		r.state.spreadStale()
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		r.state.held.partly = slices.Contains(r.state.stale, true)
+	}()
 	for _, at := range changed {
 		if at < 0 || at >= len(r.tensors) {
 			return fault.Errorf(fault.Invalid, "there is no tensor %d in a state of %d", at, len(r.tensors))
 		}
 		r.state.stale[at] = true
 	}
-	defer r.state.spreadStale()
 	if tensors == nil {
 		return nil
 	}
@@ -233,11 +238,11 @@ func (r *Replica) setHeld(s *store, h held) {
 	s.held = h
 }
 
-// Version returns the one that the state holds, if it holds one.
+// Version returns the one that all of the state holds, if there is one.
 func (r *Replica) Version() (version int64, ok bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if !r.state.held.valid {
+	if !r.state.held.valid || r.state.held.partly {
 		return 0, false
 	}
 	return r.state.held.number, true

@@ -15,6 +15,8 @@ import (
 type held struct {
 	valid  bool
 	number int64
+	// partly is set once some tensor is stale. The rest are still that version's.
+	partly bool
 	// stamps has one for each rank. It is nil if the version is of owners that are no longer followed.
 	stamps []wire.Stamp
 }

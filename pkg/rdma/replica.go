@@ -129,7 +129,7 @@ func (r *Replica) Follow(ctx context.Context, s *ModelSession) error {
 }
 
 // Version returns the one that the state holds. There is none until a pull has succeeded,
-// during one that writes, and after one that has failed midway.
+// during one that writes, after one that has failed midway, and after [Replica.Changed].
 func (r *Replica) Version() (version int64, ok bool) { return r.core.Version() }
 
 // Unread returns the model's keys that the replica does not use.
@@ -183,16 +183,21 @@ func (r *Replica) start(operation string, atLeast int64, timeout time.Duration,
 	t = new(ModelTransfer)
 	deadline := deadlineAfter(timeout)
 	attempt := func(ctx context.Context) (err error) {
-		if !r.core.HasReached(atLeast) {
+		for {
 			s := ModelSession{r.manager, r.core.Model()}
-			if _, err := step(ctx, func() (*Transfer, error) { return s.StartWait(atLeast, NoTimeout) }); err != nil {
+			if !r.core.HasReached(atLeast) {
+				if _, err := step(ctx, func() (*Transfer, error) { return s.StartWait(atLeast, NoTimeout) }); err != nil {
+					return err
+				}
+			}
+			earlier := t.result.Warnings
+			t.result, err = bring(ctx, deadline)
+			t.result.Warnings = slices.Concat(earlier, t.result.Warnings)
+			// While it waited its turn, the replica may have turned to owners that are further back.
+			if err != nil || t.result.Version >= atLeast || r.core.Model() == s.model {
 				return err
 			}
 		}
-		earlier := t.result.Warnings
-		t.result, err = bring(ctx, deadline)
-		t.result.Warnings = slices.Concat(earlier, t.result.Warnings)
-		return err
 	}
 	owner := r.core.Model().Latest().Ranks[0].Versions.Owner
 	t.Transfer, err = r.manager.perform(operation, owner, timeout, func(ctx context.Context) (int64, error) {

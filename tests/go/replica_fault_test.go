@@ -114,9 +114,9 @@ func TestPullThatFailsMidwayLeavesNoVersion(t *testing.T) {
 		batches.left.Store(1)
 		wait := e.start(Order{Kind: "pull"})
 		batches.awaitEnd(r)
-		r.owner.kill()
+		job.drop()
 		seen := wait()
-		require.Equal(r, []string{"unreachable"}, seen.Kinds, seen.Message)
+		require.Equal(r, []string{"dropped"}, seen.Kinds, seen.Message)
 		require.EqualValues(r, -1, seen.Version)
 	})
 }
