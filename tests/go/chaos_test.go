@@ -67,7 +67,8 @@ type chaos struct {
 
 // TestChaos has processes on mixed routes create, read, write and drop at random,
 // with short timeouts, while they are killed, frozen and cut off. Meanwhile they go
-// through the episodes, one after another, and train a model. The seed fixes the choices, though not their timing.
+// through the episodes, one after another, train a model, and keep replicas of another.
+// The seed fixes the choices, though not their timing.
 func TestChaos(t *testing.T) {
 	c := &chaos{T: t, tally: map[string]int{}}
 	for i := range c.actors {
@@ -82,12 +83,13 @@ func TestChaos(t *testing.T) {
 	for _, e := range episodes {
 		expected = append(expected, e.name)
 	}
+	expected = append(expected, expectedOfReplicas()...)
 	var all sync.WaitGroup
 	end := time.Now().Add(*chaosTime)
 	goesOn := func() bool {
 		return !t.Failed() && (time.Now().Before(end) || time.Since(end) < patience && c.missing(expected) != nil)
 	}
-	for worker := range uint64(11) {
+	for worker := range uint64(12) {
 		all.Go(func() {
 			random := rand.New(rand.NewPCG(*chaosSeed, worker))
 			for round := 0; goesOn(); round++ {
@@ -102,6 +104,8 @@ func TestChaos(t *testing.T) {
 					}
 				case 10:
 					c.trainModel(random)
+				case 11:
+					c.serveReplicas(random)
 				default:
 					c.operate(random)
 				}
