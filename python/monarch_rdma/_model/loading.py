@@ -40,6 +40,8 @@ class Loader:
         self.state = target.state_dict()
         self.ours = Flat(self.state, prefix, inside=True)
         self._chosen: dict[str, Any] = {}  # tensors and wrappers
+        self.may_alter = False
+        """Whether `load_state_dict` may change the tensors that were filled in place."""
 
     def choose(self, theirs: Flat, table: dict[str, Entry], strict: bool, problems: dict[str, str]) -> dict[str, Any]:
         """Returns the tensors to fill, by key."""
@@ -88,6 +90,7 @@ class OptimizerLoader(Loader):
         hooks = target._optimizer_load_state_dict_pre_hooks or target._optimizer_state_dict_post_hooks
         methods = target.state_dict, target.load_state_dict
         self._in_place = not hooks and all(_home(method) == "torch.optim.optimizer" for method in methods)
+        self.may_alter = bool(target._optimizer_load_state_dict_post_hooks)
         parameters = (parameter for group in target.param_groups for parameter in group["params"])
         self._parameters = {f"{prefix}state.{at}": parameter for at, parameter in enumerate(parameters)}
 
@@ -112,11 +115,9 @@ class OptimizerLoader(Loader):
 class ModuleLoader(Loader):
     def __init__(self, target: Any, prefix: str) -> None:
         super().__init__(target, prefix)
-        self._classes: dict[type, bool] = {}  # whether each only copies
-        self._custom: set[str] = set()  # the prefixes of the outermost modules that may do more than copy
+        hooks = _Hooks(target, prefix)
+        self._custom, self._has_hooks, self.may_alter = hooks.custom, hooks.any, hooks.after_loading
         self._stand_ins: dict[tuple[Place, str], Any] = {}  # for tensors of ours that have another dtype
-        self._has_hooks = False
-        self._find_custom(target, prefix)
 
     def is_only_its_tensors(self) -> bool:
         ours, torch = self.ours, imported("torch")
@@ -182,22 +183,50 @@ class ModuleLoader(Loader):
             self._stand_ins[place, entry.dtype] = empty_like(ours, entry)
         return self._stand_ins[place, entry.dtype]
 
-    def _find_custom(self, module: Any, prefix: str) -> None:
+
+class _Hooks:
+    """What a module and those within it may do besides copying."""
+
+    def __init__(self, module: Any, prefix: str) -> None:
+        self.custom: set[str] = set()
+        """The prefixes of the outermost modules that may save or load in their own way."""
+        self.any = self.after_loading = False
+        """Whether there are hooks, and whether one that is not torch's runs after a load."""
+        self._classes: dict[type, bool] = {}  # whether each only copies
+        self._visit(module, prefix)
+
+    def _visit(self, module: Any, prefix: str) -> None:
         if (kind := type(module)) not in self._classes:
-            self._classes[kind] = all(_home(getattr(kind, name)).startswith(_COPYING) for name in _METHODS)
-        hooks = (*module._load_state_dict_pre_hooks.values(), *module._state_dict_hooks.values())
-        self._has_hooks |= bool(hooks or module._load_state_dict_post_hooks or module._state_dict_pre_hooks)
-        replaced = not self._classes[kind] or not module.__dict__.keys().isdisjoint(_METHODS)
-        if replaced or (hooks and not all(_home(hook).startswith(_COPYING) for hook in hooks)):
-            self._custom.add(prefix)
+            self._classes[kind] = all(map(_is_copying, (getattr(kind, name) for name in _METHODS)))
+        custom = not self._classes[kind] or not module.__dict__.keys().isdisjoint(_METHODS)
+        before, saving, after = (
+            module._load_state_dict_pre_hooks,
+            module._state_dict_hooks,
+            module._load_state_dict_post_hooks,
+        )
+        if before or saving or after or module._state_dict_pre_hooks:
+            self.any = True
+            self.after_loading |= not all(map(_is_copying, after.values()))
+            custom |= not all(map(_is_copying, (*before.values(), *saving.values())))
+        if custom:
+            self.custom.add(prefix)
             return
         for name, child in module._modules.items():
             if child is not None:
-                self._find_custom(child, f"{prefix}{name}.")
+                self._visit(child, f"{prefix}{name}.")
+
+
+def only_copies(target: Any) -> bool:
+    """Whether it is a module with no hooks, and no way of its own to save or load."""
+    return _is_module(target) and not ((hooks := _Hooks(target, "")).custom or hooks.any)
+
+
+def _is_module(target: Any) -> bool:
+    return is_instance(target, "torch.nn", "Module") and hasattr(target, "_modules")
 
 
 def loader_for(target: Any, prefix: str) -> Loader:
-    if is_instance(target, "torch.nn", "Module") and hasattr(target, "_modules"):
+    if _is_module(target):
         return ModuleLoader(target, prefix)
     if is_instance(target, "torch.optim", "Optimizer") and hasattr(target, "_optimizer_state_dict_post_hooks"):
         return OptimizerLoader(target, prefix)
@@ -229,6 +258,10 @@ def _home(function: Any) -> str:
     """The module that a hook or method was written in."""
     function = getattr(function, "hook", function)
     return getattr(getattr(function, "func", function), "__module__", None) or ""
+
+
+def _is_copying(function: Any) -> bool:
+    return _home(function).startswith(_COPYING)
 
 
 def _sizes(groups: Any) -> list[int] | None:

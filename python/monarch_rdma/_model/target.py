@@ -39,6 +39,10 @@ class Target:
         plain = not self._ours.values and not self._ours.wrappers
         return plain and all(loader.is_only_its_tensors() for loader in self._loaders)
 
+    def may_alter(self) -> bool:
+        """Whether `finish` may change the tensors that were filled in place."""
+        return any(loader.may_alter for loader in self._loaders)
+
     def choose(self, contents: Contents) -> tuple[dict[str, Any], dict[str, str]]:
         """The tensors to fill, and the problems that Go will not see."""
         tensors = {key: t for key, t in self._ours.tensors.items() if self._strict or key in contents.table}

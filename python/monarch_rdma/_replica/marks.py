@@ -1,30 +1,23 @@
-"""Tells whether a tensor is still the one that was filled, without keeping it alive."""
+"""Tells whether a tensor still lies where it did, without keeping it alive."""
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from typing import Any, NamedTuple
 
-from .._local.guard import backing_of
+from .._local.guard import Watcher, backing_of
 from .._local.kinds import is_numpy
-from .._local.strided import Layout, Strided, describe, written_by
+from .._local.strided import Layout, Strided, describe
+
+_unregistered = itertools.count(-1, -1)  # Go's ids are positive
 
 
 class Mark(NamedTuple):
     address: int
     layout: Layout
-    allocation: weakref.ref[Any]
+    allocation: object
     """New memory often has an old address."""
-    backing: int
-    counters: tuple[int, ...]
-    """torch's version counters. Arrays and inference tensors have none."""
-
-    def lies_as(self, other: Mark) -> bool:
-        same_place = self.address == other.address and self.layout == other.layout and self.backing == other.backing
-        return same_place and (not self.address or self.allocation() is other.allocation() is not None)
-
-    def is_as(self, other: Mark) -> bool:
-        return self.counters == other.counters and self.lies_as(other)
 
 
 class Found(NamedTuple):
@@ -33,26 +26,13 @@ class Found(NamedTuple):
     tensor: Any
     local: Strided
 
+    @property
+    def keeper(self) -> Any:
+        return self.local.span[2]
+
     def mark(self) -> Mark:
         address, size, keeper, _ = self.local.span
-        if self.local.layout.numpy:
-            keeper = self.local.tensor
-            while is_numpy(keeper.base):
-                keeper = keeper.base
-        # A storage that is freed and given memory again keeps its identity, but not its backing.
-        return Mark(
-            address if size else 0,
-            self.local.layout,
-            weakref.ref(keeper),
-            backing_of(self.local.span[2]),
-            self.counters(),
-        )
-
-    def counters(self) -> tuple[int, ...]:
-        return tuple([tensor._version for tensor in self.written() if not tensor.is_inference()])
-
-    def written(self) -> list[Any]:
-        return written_by(self.tensor, self.local)
+        return Mark(address, self.local.layout, allocation_of(keeper)) if size else Mark(0, self.local.layout, None)
 
 
 def find(tensors: dict[str, Any], problems: dict[str, str]) -> dict[str, Found]:
@@ -66,13 +46,36 @@ def find(tensors: dict[str, Any], problems: dict[str, str]) -> dict[str, Found]:
     return found
 
 
-def marks_of(found: dict[str, Found]) -> dict[str, Mark]:
-    return {key: one.mark() for key, one in found.items()}
+class _Unregistered:
+    """Is a watcher's backing where no device needs a real one, so that a resize shows by taking it away."""
+
+    __slots__ = ("id",)
+
+    def __init__(self) -> None:
+        self.id = next(_unregistered)
+
+    def describes(self, address: int, size: int) -> bool:
+        return False
 
 
-def all_lie_as(a: dict[str, Mark], b: dict[str, Mark]) -> bool:
-    return list(a) == list(b) and all(mark.lies_as(b[key]) for key, mark in a.items())
+def allocation_of(keeper: Any) -> object:
+    """Equal for as long as a keeper has the same memory. A storage that is freed and refilled has other memory."""
+    if type(keeper) is memoryview:
+        array: Any = keeper.obj
+        while is_numpy(array.base):
+            array = array.base
+        return _identity(array)
+    backing, attributes = backing_of(keeper), keeper.__dict__
+    watcher = attributes.get("resize_") or attributes.setdefault("resize_", Watcher())
+    if type(watcher) is not Watcher:  # another library has replaced resize_
+        return backing, _identity(keeper)
+    if (present := watcher.backing) is None:
+        watcher.storage = weakref.ref(keeper)
+        watcher.backing = present = _Unregistered()
+    return present.id
 
 
-def all_are_as(a: dict[str, Mark], b: dict[str, Mark]) -> bool:
-    return list(a) == list(b) and all(mark.is_as(b[key]) for key, mark in a.items())
+def _identity(keeper: Any) -> object:
+    """An object has one plain weak reference. Its id comes first, since references compare by their objects."""
+    reference = weakref.ref(keeper)
+    return id(reference), reference

@@ -13,6 +13,8 @@ from .._state_dict import StateDictBuffer
 from .._steps import Steps
 from .waiting import Deadline, in_thread
 
+_PAUSE = 0.1  # seconds between calls of a function that times out
+
 
 def not_a_model(weights: object) -> Exception:
     return UnsupportedTypeError(
@@ -37,10 +39,14 @@ class Owners:
         """Returns whether there is a new session. A call that outlasts the deadline serves the next operation."""
         if self._find is None:
             return False
-        if self._finding is None or (self._finding.done() and self._finding.exception()):
-            self._finding = in_thread(self._find)
-        yield from deadline.wait_for(self._finding, "the function that gives the weights has not returned")
-        found, self._finding = self._finding, None
+        while True:
+            if self._finding is None or (self._finding.done() and self._finding.exception()):
+                self._finding = in_thread(self._find)
+            yield from deadline.wait_for(self._finding, "the function that gives the weights has not returned")
+            found, self._finding = self._finding, None
+            if not isinstance(error := found.exception(), TimeoutError):  # such as lookup's own
+                break
+            yield from deadline.pause(_PAUSE, f"the function that gives the weights has found none: {error}")
         if (handle := _bytes_of(found.get())) == self._handle:
             return False
         self._handle = handle

@@ -67,17 +67,17 @@ class Replica:
     @property
     def version(self) -> int | None:
         """That of the last pull or apply. It is None before one, while one writes, and after one that fails midway."""
-        return self._operations.version()
+        return self._operations.version if self._operations.forks == _runtime.forks else None
 
     @property
     def unread(self) -> list[str]:
         """The owner's keys that are not used."""
-        return self._open().gaps()[0]
+        return self._open().unread()
 
     @property
     def unwritten(self) -> list[str]:
         """Our keys that are not wholly filled."""
-        return self._open().gaps()[1]
+        return self._open().unwritten()
 
     def pull(self, at_least: int = 0, *, timeout: float | None = 60) -> Future[int]:
         """Waits for that version or a later one, fills the state in place with the newest, and gives its number.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -30,6 +31,10 @@ class Deadline:
     def check(self, reason: object) -> None:
         if time.monotonic() >= self._at:
             raise RDMATimeoutError(f"timed out after {self._timeout} s: {reason}")
+
+    def restate(self, error: Exception) -> None:
+        """Has a step's timeout name the whole operation's, in place of what was left of that."""
+        error.args = (re.sub(r"(?<=timed out after )[0-9.hmµn]+s", f"{self._timeout} s", str(error), count=1),)
 
     def wait_for(self, future: Future[Any], reason: str) -> Steps[None]:
         while not future.done():
