@@ -1,5 +1,13 @@
 """Replicas of numpy arrays, with and without snapshots."""
 
+import asyncio
+import copy
+import logging
+import re
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -10,9 +18,12 @@ from monarch_rdma import (
     Replica,
     StateDictBuffer,
     TensorShard,
+    UnsupportedTypeError,
     lookup,
     stats,
 )
+from states import one_route, problems
+from support import PATIENCE, eventually, run_script
 
 TRAINER = """
 import numpy as np
@@ -25,7 +36,7 @@ def step(seed):
     with weights.updating():
         fill(seed)
 fill(seed)
-weights = StateDictBuffer(state, version=version, **({"snapshots": snapshots} if snapshots else {}))
+weights = StateDictBuffer(state, version=version, snapshots=snapshots)
 if path:
     publish(weights, path)
 weights
@@ -127,7 +138,7 @@ def test_only_an_array_that_was_replaced_is_read_again(owner, snapshots):
             assert_same(state, expected(1))
 
 
-@pytest.mark.host_only
+@one_route
 def test_strict_refuses_what_would_be_left_stale(owner):
     weights, state = train(owner), blank() | {"extra": np.zeros(3), "note": "mine"}
     with pytest.raises(ValueError, match="note: missing in the owner"):
@@ -147,7 +158,7 @@ def test_strict_refuses_what_would_be_left_stale(owner):
         Replica(weights, blank(), rename=lambda key: "w" if key == "b" else key)
 
 
-@pytest.mark.host_only
+@one_route
 def test_replica_outlives_a_trainer_that_restarts_at_the_same_number(route, spawn, tmp_path, snapshots):
     path, state, first, second = tmp_path / "weights", blank(), spawn(route), spawn(route)
     handle = train(first, snapshots, seed=1, version=5, path=path)
@@ -164,7 +175,7 @@ def test_replica_outlives_a_trainer_that_restarts_at_the_same_number(route, spaw
         assert_same(state, expected(9))
 
 
-@pytest.mark.host_only
+@one_route
 def test_close_ends_a_pull_that_waits(owner):
     weights = train(owner)
     replica = Replica(weights, blank())
@@ -192,3 +203,280 @@ def test_plain_values_and_new_keys_follow_the_owner():
             theirs.update(step=2, more=np.ones(2), nested={"w": np.full(4, 7.0)})
         assert replica.pull().get() == 1
         assert (ours["w"].tolist(), ours["step"], replica.unread) == ([7] * 4, 2, ["more"])
+
+
+@pytest.mark.host_only
+@pytest.mark.parametrize("number", [3, 5, 9])
+@pytest.mark.parametrize("call", ["pull", "fetch"])
+def test_waiting_replica_takes_a_new_trainer_at_any_number(snapshots, number, call):
+    def restart(seed, version):
+        handles.append(StateDictBuffer(expected(seed), version=version, snapshots=snapshots))
+        handles[-2].drop().get()
+
+    handles, state = [StateDictBuffer(expected(1), version=5, snapshots=snapshots)], blank()
+    with Replica(lambda: handles[-1], state) as replica:
+        replica.pull().get()
+        waiting = getattr(replica, call)(6)
+        restart(2, number)
+        if number < 6:
+            pytest.raises(TimeoutError, waiting.get, 0.05)
+            assert replica.version == 5
+            with handles[-1].updating(version=6):
+                pass
+        assert waiting.get() == max(number, 6) == (replica.version if call == "pull" else replica.apply())
+        assert_same(state, expected(2))
+        restart(3, number)
+        assert getattr(replica, call)().get() == number == (replica.version if call == "pull" else replica.apply())
+        assert_same(state, expected(3))
+    handles[-1].drop().get()
+
+
+@pytest.mark.host_only
+def test_function_is_called_again_after_its_own_timeout_but_not_after_another_error():
+    def find():
+        if isinstance(answer := answers.pop(0), Exception):
+            raise answer
+        return answer
+
+    first, state = StateDictBuffer(expected(1)), blank()
+    with StateDictBuffer(expected(2)) as second:
+        answers = [first, KeyError("no such name"), "a path", first, TimeoutError(), second]
+        with Replica(find, state) as replica:
+            replica.pull().get()
+            first.drop().get()
+            assert [type(replica.pull().exception()) for _ in range(2)] == [KeyError, UnsupportedTypeError]
+            assert (replica.pull().get(), answers) == (0, [])
+            assert_same(state, expected(2))
+
+
+@pytest.mark.host_only
+def test_fetch_and_apply_in_every_order(snapshots):
+    def step(**more):
+        with weights.updating():
+            theirs.update(expected(int(theirs["steps"]) + 1), **more)
+
+    def holds(version):
+        assert_same(state, expected(version))
+        return replica.version == version
+
+    theirs, state = expected(0), blank()
+    with StateDictBuffer(theirs, snapshots=snapshots) as weights, Replica(weights, state) as replica:
+        assert (replica.fetch().get(), replica.version, state["w"].any()) == (0, None, False)
+        step()
+        assert replica.apply() == 0 and holds(0)  # what was fetched, and not the newest
+        pytest.raises(ValueError, replica.apply).match("nothing to apply")
+
+        replica.fetch().get(), step(), replica.fetch().get()
+        assert holds(0) and replica.apply() == 2 and holds(2)
+
+        step(), replica.fetch().get(), step(), replica.pull().get()
+        assert replica.apply() == 4 and holds(4)  # it never goes back
+
+        step(), replica.fetch().get()
+        waiting = replica.fetch(9, timeout=0.05)
+        pytest.raises(ValueError, replica.apply).match("under way")
+        assert isinstance(waiting.exception(), RDMATimeoutError)
+        assert holds(4) and replica.apply() == 5 and holds(5)
+
+        step(), replica.fetch().get(), step(more=np.ones(2))
+        assert replica.apply() == 6 and holds(6)
+        assert replica.fetch().get() == 7 and holds(6) and replica.unread == ["more"]
+        weights.drop().get()
+        assert replica.apply() == 7 and holds(7)
+
+
+@pytest.mark.host_only
+def test_owner_that_changes_a_shape_is_refused_until_the_state_fits_again(snapshots):
+    theirs, state = {"w": np.ones(4)}, {"w": np.zeros(4), "later": np.zeros(2)}
+    with StateDictBuffer(theirs, snapshots=snapshots) as weights, Replica(weights, state, strict=False) as replica:
+        assert (replica.pull().get(), replica.unwritten) == (0, ["later"])
+        with weights.updating():
+            theirs.update(w=np.full(5, 2.0), later=np.ones(2), note="new")
+        assert problems(replica.pull().get) == {"w": "shape (4,) here, (5,) in the owner"}
+        assert (replica.version, state["w"].tolist()) == (0, [1] * 4)
+        state["w"] = np.zeros(5)
+        assert (replica.pull().get(), replica.unwritten, replica.unread) == (1, [], ["note"])
+        assert_same(state, theirs)
+
+
+@one_route
+def test_timeout_names_its_length_and_its_cause_and_keeps_the_version(owner):
+    with Replica(train(owner), blank()) as replica:
+        replica.pull().get()
+        waiting = replica.pull(7, timeout=0.25)
+        assert str(replica.fetch(timeout=0.01).exception()) == (
+            "timed out after 0.01 s: an earlier pull or fetch has not ended"
+        )
+        assert isinstance(waiting.exception(), RDMATimeoutError)
+        assert re.search("timed out after 0.25 s.*0", str(waiting.exception()))
+        owner.freeze()
+        assert (type(replica.pull(timeout=0.05).exception()), replica.version) == (RDMATimeoutError, 0)
+
+
+@pytest.mark.host_only
+@pytest.mark.parametrize("route", ["tcp"], indirect=True)
+def test_pull_that_fails_midway_leaves_no_version_and_the_next_mends_it(owner, snapshots):
+    source = "big = np.ones(1 << 23); weights = StateDictBuffer({'w': big}, snapshots=snapshots); weights"
+    state = {"w": np.zeros(1 << 23)}
+    with Replica(owner("import numpy as np; " + source, snapshots=snapshots), state) as replica:
+        replica.pull().get()
+        for version in range(1, 40):  # with more and more time, until it runs out while bytes land
+            owner("with weights.updating(): big += 1")
+            error = replica.pull(timeout=0.002 * 1.3**version).exception()
+            values = set(state["w"][::512])
+            assert replica.version is None or values == {replica.version + 1}
+            if error and len(values) > 1:
+                break
+        assert (type(error), replica.version) == (RDMATimeoutError, None)
+        assert replica.pull().get() == version and (state["w"] == version + 1).all()
+    owner("weights.drop().get(); del big")
+
+
+HOLDER = """
+from test_replicas import *
+state = blank()
+replica = Replica(weights, state, share=share)
+def pull():
+    before = stats()["replicas"]
+    replica.pull().get()
+    return {name: count - before[name] for name, count in stats()["replicas"].items()}
+"""
+SIZE = sum(array.nbytes for array in expected(0).values())
+
+
+@pytest.mark.host_only
+@pytest.mark.parametrize("route", ["tcp"], indirect=True)
+def test_second_replica_takes_its_bytes_from_the_first_unless_they_were_changed(owner, spawn, route, caplog):
+    caplog.set_level(logging.INFO, "monarch_rdma")
+    weights, first = train(owner, 2), spawn(route)
+    assert first(HOLDER + "pull()", weights=weights, share=True)["from_owners"] == SIZE
+
+    def sources(**options):
+        before, state = stats()["replicas"], blank()
+        with Replica(weights, state, **options) as replica:
+            replica.pull().get()
+        assert_same(state, expected(1))
+        return [stats()["replicas"][name] - before[name] for name in ("from_owners", "from_replicas")]
+
+    assert sources(share=False) == [SIZE, 0]
+    assert sources() == [0, SIZE]
+    eventually(lambda: any(f"{SIZE} from the replica in" in line for line in caplog.messages))
+    first("state['w'][:] = 0")
+    assert sources()[0] >= expected(1)["w"].nbytes
+
+
+@pytest.mark.host_only
+@pytest.mark.parametrize("route", ["tcp"], indirect=True)
+@pytest.mark.parametrize("call", ["pull", "fetch"])
+def test_only_what_changed_moves_and_unseen_changes_of_ours_do_not_survive(owner, call):
+    def sync():
+        owner("with weights.updating(): state['w'][::10, ::10] += 1")
+        before = stats()["replicas"]
+        getattr(replica, call)().get()
+        assert call == "pull" or replica.apply()
+        assert_same(state, owner("state"))
+        return [stats()["replicas"][name] - before[name] for name in ("from_owners", "saved_by_deltas")]
+
+    state = blank()
+    with Replica(train(owner, 2), state) as replica:
+        replica.pull().get()
+        moved, saved = sync()
+        assert moved < SIZE / 20 and moved + saved == SIZE
+        state["w"][1::10] = 0
+        sync()
+
+
+@one_route
+def test_owner_with_no_snapshots_says_once_what_it_would_gain(owner):
+    owner("import logging.handlers; heard = logging.handlers.BufferingHandler(1000)")
+    owner("logging.getLogger('monarch_rdma').addHandler(heard)")
+    weights, count = train(owner), "sum('snapshots=2' in record.getMessage() for record in heard.buffer)"
+    for _ in range(4):
+        with Replica(weights, blank()) as replica:
+            replica.pull().get()
+    eventually(lambda: owner(count))
+    assert owner(count) == 1
+
+
+@one_route
+def test_pulls_from_threads_and_tasks_take_turns(owner, snapshots):
+    async def awaited():
+        return await asyncio.gather(replica.pull(5), replica.fetch(5))
+
+    state = blank()
+    with Replica(train(owner, snapshots), state) as replica, ThreadPoolExecutor(5) as pool:
+        pulls = [pool.submit(lambda: [replica.pull(n).get() for n in range(6)]) for _ in range(4)]
+        tasks = pool.submit(asyncio.run, awaited())
+        for seed in range(5):
+            owner(f"step({seed})")
+        for versions in (pull.result(PATIENCE) for pull in pulls):
+            assert versions == sorted(versions) and all(version >= n for n, version in enumerate(versions))
+        assert tasks.result(PATIENCE) == [5, 5]
+        assert_same(state, expected(4))
+
+
+@one_route
+def test_callback_can_apply_and_close(owner):
+    state, seen, ended = blank(), [], threading.Event()
+    replica = Replica(train(owner, 2), state)
+    replica.fetch(1).add_done_callback(lambda _: (seen.append(replica.apply()), replica.close(), ended.set()))
+    owner("step(2)")
+    assert ended.wait(PATIENCE) and (seen, repr(replica)) == ([1], "<Replica at version 1, closed>")
+    assert_same(state, expected(2))
+
+
+@one_route
+def test_replica_that_is_thrown_away_ends_its_pull_and_then_lets_go(owner, snapshots):
+    state, before = blank(), stats()["buffers"]
+    pulling, array = Replica(train(owner, snapshots), state).pull(1), weakref.ref(state["w"])
+    owner("step(2)")
+    assert pulling.get() == 1
+    assert_same(state, expected(2))
+    del state
+    eventually(lambda: array() is None and stats()["buffers"] == before)
+
+
+@one_route
+def test_process_exits_while_pulls_wait(owner, route):
+    source = f"""
+        from test_replicas import *
+        weights = StateDictBuffer.from_bytes({train(owner, 2).to_bytes()!r})
+        serving, lost = Replica(weights, blank()), [StateDictBuffer(expected(1))]
+        looking = Replica(lambda: lost[0] if lost else time.sleep(1000), blank())
+        lost.pop().drop().get()
+        print(serving.pull().get())
+        pending = serving.pull(9, timeout=None), serving.fetch(timeout=None), looking.pull(timeout=None)
+        pytest.raises(TimeoutError, pending[2].get, 0.05)
+    """
+    done = run_script(source, route)
+    assert (done.stdout, done.stderr) == ("0\n", "")
+
+
+@pytest.mark.host_only
+def test_bad_arguments_are_refused_at_the_call():
+    with StateDictBuffer(expected(1)) as weights, Replica(weights, blank()) as replica:
+        for arguments, options, problem in [
+            (("a path", blank()), {}, "expected a StateDictBuffer, or a function that gives one, not str"),
+            ((weights["w"], blank()), {}, "not TensorBuffer"),
+            ((lambda: None, blank()), {}, "not NoneType"),
+            ((weights, None), {}, "expected a module, a state dict or another state, not NoneType"),
+            ((weights, object()), {}, "not object"),
+            ((weights, blank()), {"rename": {}}, "rename has to be a function"),
+            ((weights, blank()), {"loader": "load_weights"}, "loader has to be a function"),
+            ((weights, blank()), {"rename": len}, "rename has to give a string or None, but for 'w' gave int"),
+            ((weights, {"w": np.broadcast_to(np.float32(0), (300, 700))}), {}, "w: .*read-only"),
+            ((weights, {"w": [0.0]}), {}, "w: not a tensor but list"),
+            ((weights, {"w": {1}}), {"strict": False}, "w: not a tensor, a container or a plain value"),
+        ]:
+            with pytest.raises(ValueError, match=problem):
+                Replica(*arguments, **options)
+        for call in (replica.pull, replica.fetch):
+            for wrong in (1.0, "1", None, True, 2**63):
+                pytest.raises(ValueError, call, wrong).match("at_least")
+            for wrong in (0, -1, "1", float("nan")):
+                pytest.raises(ValueError, call, timeout=wrong).match("timeout")
+        pytest.raises(TypeError, copy.copy, replica).match("send its weights instead")
+        assert replica.pull(np.int64(-1)).get() == 0
+        with pytest.warns(UserWarning, match="nothing is read") as caught:
+            Replica(weights, {"other": np.zeros(2)}, strict=False).close()
+        assert caught[0].filename == __file__
