@@ -49,7 +49,7 @@ func SetReplicaState(id int64, arrays, loads string, strict bool) (string, error
 	})
 }
 
-// ReplicaChanged is [rdma.Replica.Changed]. arrays is null if none has moved.
+// ReplicaChanged is [rdma.Replica.Changed]. arrays is empty if none has moved.
 func ReplicaChanged(id int64, places, arrays string) (int64, error) {
 	return nothing(func() error {
 		changed, err := parse[[]int](places)
@@ -59,6 +59,9 @@ func ReplicaChanged(id int64, places, arrays string) (int64, error) {
 		named, err := parseArrays(arrays)
 		if err != nil {
 			return err
+		}
+		if len(named) == 0 {
+			named = nil
 		}
 		return object[*rdma.Replica](id).Changed(changed, named)
 	})

@@ -1,8 +1,9 @@
 import multiprocessing
 
+import numpy as np
 import pytest
 
-from monarch_rdma import PeerUnreachableError, RDMAAction, RDMABuffer, RDMAError
+from monarch_rdma import PeerUnreachableError, RDMAAction, RDMABuffer, RDMAError, Replica
 from support import MIB, in_fork, pattern, read, run_script
 
 
@@ -69,6 +70,24 @@ def test_inherited_future_fails_in_the_child_alone(route, spawn):
     peer.resume()
     future.get()
     assert local == pattern(8)
+
+
+@pytest.mark.host_only
+def test_inherited_replica_starts_afresh_and_leaves_the_parents_alone(owner):
+    source = "import numpy as np; w = np.ones(9); weights = StateDictBuffer({'w': w}, snapshots=2); weights"
+    ours = np.zeros(9)
+
+    def child():
+        with replica:
+            ours[:] = 7
+            return (replica.version, replica.pull().get(), ours.tolist()) == (None, 0, [1] * 9)
+
+    with Replica(owner(source), {"w": ours}) as replica:
+        replica.pull().get()
+        waiting = replica.pull(1)
+        assert in_fork(child)
+        owner("with weights.updating(): w += 1")
+        assert (waiting.get(), ours.tolist()) == (1, [2] * 9)
 
 
 def test_killed_owner_is_unreachable_though_its_child_lives(route, spawn):

@@ -19,6 +19,8 @@ from monarch_rdma import (
     RDMABuffer,
     RDMATimeoutError,
     RDMAUnavailableError,
+    Replica,
+    StateDictBuffer,
     TensorBuffer,
     _native,
 )
@@ -161,6 +163,80 @@ def test_state_dict_has_the_update_that_was_only_queued(owner, here, there):
         fill_slowly(mine["b"], 3)
         assert weights.write_from(mine).get() == 2
     assert owner("contents(state['b'])") == pattern(7, 3)
+
+
+TRAINER = """
+host = {"a": on("cpu", 300_000), "f": torch.randn(40, 50)}
+state = {key: tensor.to(there, copy=True) for key, tensor in host.items()}
+weights = StateDictBuffer(state, snapshots=snapshots)
+def step():
+    host["a"][::100] += 1
+    host["f"][::7, ::7] += 1
+    with weights.updating():
+        for key, tensor in host.items():
+            state[key].copy_(tensor)
+weights
+"""
+
+
+def replica_state(device):
+    return {"a": on(device, 300_000, 9), "f": torch.zeros(50, 40, dtype=torch.bfloat16).to(device).t()}
+
+
+def is_current(owner, mine):
+    return [contents(mine["a"]), contents(mine["f"])] == owner("[contents(host['a']), contents(host['f'].bfloat16())]")
+
+
+@everywhere
+@pytest.mark.parametrize("snapshots", [0, 2])
+def test_replica_casts_and_writes_after_the_callers_queued_work(owner, here, there, snapshots):
+    mine = replica_state(here)
+    with Replica(owner(TRAINER, there=there, snapshots=snapshots), mine) as replica:
+        for version, sync in enumerate([lambda: replica.pull().get(), replica.apply, lambda: replica.pull().get()]):
+            if sync == replica.apply:
+                replica.fetch().get()
+            with torch.cuda.stream(torch.cuda.Stream(here if here != "cpu" else 0)):
+                if here != "cpu":
+                    fill_slowly(mine["a"], 3, 0.05)
+                assert sync() == version
+                torch.cuda.current_stream().synchronize()
+            assert is_current(owner, mine)
+            owner("step()")
+        replica.pull().get()
+        storage = mine["a"].untyped_storage()
+        storage.resize_(0), storage.resize_(300_000)  # torch's cache gives it the same address
+        mine["a"].data.copy_(on("cpu", 300_000, 4))
+        assert replica.pull().get() == 3 and is_current(owner, mine)
+
+
+def test_replicas_on_gpus_share_and_take_deltas(owner, route):
+    def pull(replica):
+        before = monarch_rdma.stats()["replicas"]
+        replica.pull().get()
+        return {name: count - before[name] for name, count in monarch_rdma.stats()["replicas"].items()}
+
+    weights, states = owner(TRAINER, there="cuda:0", snapshots=2), [replica_state("cuda:0"), replica_state(LAST)]
+    with Replica(weights, states[0]) as first, Replica(weights, states[1]) as second:
+        counts = [pull(first), pull(second)]
+        owner("step()")
+        counts += [pull(first), pull(second)]
+    assert is_current(owner, states[0]) and is_current(owner, states[1])
+    if route == "tcp":
+        assert counts[1]["from_replicas"] == 304_000 and all(count["saved_by_deltas"] > 280_000 for count in counts[2:])
+
+
+def test_loader_fills_a_gpu_from_slices_and_from_what_it_computes(route):
+    def loader(weights):
+        given = dict(weights)
+        mine["fused"][:4].copy_(given["q"][2:6]), mine["fused"][4:].copy_(given["k"][:, :4].t())
+        mine["norm"].copy_(given["norm"] + 1)
+
+    theirs = {"q": torch.randn(8, 6), "k": torch.randn(6, 8), "norm": torch.randn(6)}
+    mine = {"fused": torch.zeros(8, 6, dtype=torch.float16).to(LAST), "norm": torch.zeros(6).to(LAST)}
+    with StateDictBuffer(theirs) as weights, Replica(weights, mine, loader=loader) as replica:
+        replica.pull().get()
+    assert contents(mine["fused"]) == contents(torch.cat([theirs["q"][2:6], theirs["k"][:, :4].t()]).half())
+    assert contents(mine["norm"]) == contents(theirs["norm"] + 1)
 
 
 @pytest.mark.parametrize("side_stream", [False, True])

@@ -85,6 +85,28 @@ eventually(is_free)
     assert run_rig(owner, route, source.replace("ROUTE", repr(route))) == "True\n"
 
 
+def test_ctrl_c_at_any_bytecode_leaves_a_replica_usable_and_its_version_true(spawn):
+    source = """
+sys.unraisablehook = lambda _: None
+def interrupt():
+    raise KeyboardInterrupt
+source = torch.zeros(4, 4)
+weights = StateDictBuffer({"w": source}, snapshots=2)
+replica = Replica(weights, {"w": grid})
+def work():
+    replica.fetch().get(), replica.apply(), replica.pull().get()
+count = 0
+for target in at_each_bytecode(interrupt):
+    version = replica.pull(timeout=PATIENCE / 2).get()
+    assert version == replica.version == count and bool((grid == count).all()), target
+    with weights.updating():
+        source += 1
+    count += 1
+print(count > 300)
+"""
+    assert run_rig(spawn("memory"), "memory", source) == "True\n"
+
+
 def test_finalizer_may_call_in_at_any_bytecode(owner, route):
     source = """
 def call_in():

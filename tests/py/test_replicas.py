@@ -259,7 +259,7 @@ def test_fetch_and_apply_in_every_order(snapshots):
         assert_same(state, expected(version))
         return replica.version == version
 
-    theirs, state = expected(0), blank()
+    theirs, state = expected(0) | {"rate": 0.1}, blank()
     with StateDictBuffer(theirs, snapshots=snapshots) as weights, Replica(weights, state) as replica:
         assert (replica.fetch().get(), replica.version, state["w"].any()) == (0, None, False)
         step()
@@ -280,14 +280,14 @@ def test_fetch_and_apply_in_every_order(snapshots):
 
         step(), replica.fetch().get(), step(more=np.ones(2))
         assert replica.apply() == 6 and holds(6)
-        assert replica.fetch().get() == 7 and holds(6) and replica.unread == ["more"]
+        assert replica.fetch().get() == 7 and holds(6) and replica.unread == ["more", "rate"]
         weights.drop().get()
         assert replica.apply() == 7 and holds(7)
 
 
 @pytest.mark.host_only
 def test_owner_that_changes_a_shape_is_refused_until_the_state_fits_again(snapshots):
-    theirs, state = {"w": np.ones(4)}, {"w": np.zeros(4), "later": np.zeros(2)}
+    theirs, state = {"w": np.ones(4), "rate": 0.1}, {"w": np.zeros(4), "later": np.zeros(2)}
     with StateDictBuffer(theirs, snapshots=snapshots) as weights, Replica(weights, state, strict=False) as replica:
         assert (replica.pull().get(), replica.unwritten) == (0, ["later"])
         with weights.updating():
@@ -295,7 +295,7 @@ def test_owner_that_changes_a_shape_is_refused_until_the_state_fits_again(snapsh
         assert problems(replica.pull().get) == {"w": "shape (4,) here, (5,) in the owner"}
         assert (replica.version, state["w"].tolist()) == (0, [1] * 4)
         state["w"] = np.zeros(5)
-        assert (replica.pull().get(), replica.unwritten, replica.unread) == (1, [], ["note"])
+        assert (replica.pull().get(), replica.unwritten, replica.unread) == (1, [], ["rate", "note"])
         assert_same(state, theirs)
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import io
-import threading
 import weakref
 
 import pytest
@@ -28,6 +27,11 @@ class Trainer:
         with self.weights.updating(), torch.no_grad():
             for tensor in tensors:
                 tensor.add_(1)
+
+    def set(self, tensors):
+        with self.weights.updating():
+            for key, tensor in tensors.items():
+                self.state[key].copy_(tensor)
 
 
 @pytest.fixture(params=[0, 2], ids=["live", "snapshots"])
@@ -114,7 +118,7 @@ def test_transformer_in_a_narrower_dtype_gives_the_trainers_output(train):
     ) as replica:
         for sync in (pull, fetch_and_apply):
             trainer.step()
-            assert sync(replica) == sum(parameter.nbytes for parameter in ours.parameters())
+            assert sync(replica) == sum(parameter.nbytes for parameter in theirs.parameters())
             assert picture(ours(batch).logits) == picture(copy.deepcopy(theirs).bfloat16()(batch).logits)
 
 
@@ -188,12 +192,12 @@ def test_tensor_tied_to_one_that_torch_casts_counts_as_written(train):
 
 @either_way
 def test_shard_is_filled_from_merged_ranks_that_are_cut_the_other_way(train, sync):
-    whole, ours = torch.randn(6, 8), torch.zeros(6, 3, dtype=torch.bfloat16)
+    whole, ours = torch.randn(6, 8), torch.zeros(6, 3, dtype=torch.float64)
     ranks = [train({"w": TensorShard(whole[at : at + 2], (6, 8), (at, 0))}).weights for at in (0, 2, 4)]
     with Replica(StateDictBuffer.merge(ranks), {"w": TensorShard(ours, (6, 8), (0, 4))}) as replica:
         for version in range(2):
-            assert (sync(replica), replica.version) == (ours.nbytes, version)
-            assert picture(ours) == picture(whole[:, 4:7].bfloat16())
+            assert (sync(replica), replica.version) == (whole[:, 4:7].nbytes, version)
+            assert picture(ours) == picture(whole[:, 4:7].double())
             with ranks[0].updating(), ranks[1].updating(), ranks[2].updating():
                 whole.add_(1)
 
@@ -361,15 +365,15 @@ def test_moved_tensor_is_kept_only_while_it_is_served(train, request, share, loa
 
 
 @snapshots_only
-def test_served_model_can_be_saved_copied_and_resized_beside_polling_pulls(train):
-    trainer, ours, stop = train(linear()), linear(), threading.Event()
+def test_served_model_can_be_saved_copied_and_resized(train):
+    trainer, ours = train(linear()), linear()
     with Replica(trainer.weights, ours) as replica:
         pull(replica)
         torch.save(ours, saved := io.BytesIO())
         saved.seek(0)
         assert matches(copy.deepcopy(ours), trainer) and matches(torch.load(saved, weights_only=False), trainer)
         ours.bias.data.resize_(1000)
-        assert (ours.bias.untyped_storage().nbytes(), pull(replica), stop.is_set()) == (4000, 256, False)
+        assert (ours.bias.untyped_storage().nbytes(), pull(replica)) == (4000, 256)
 
 
 @live_only
@@ -411,7 +415,8 @@ class Computing(Engine):
 
 
 def attention():
-    return {"q": torch.randn(8, 6), "k": torch.randn(8, 6), "norm": torch.randn(6), "rotary": torch.randn(2)}
+    q, k = (torch.randn(8, 6).bfloat16() for _ in range(2))
+    return {"q": q, "k": k, "norm": torch.randn(6), "rotary": torch.randn(2)}
 
 
 def loaded(kind, state):
@@ -423,26 +428,24 @@ def loaded(kind, state):
 @either_way
 @pytest.mark.parametrize("kind", [Engine, Computing])
 def test_loader_moves_only_its_own_bytes_and_is_given_the_rest(train, sync, kind, caplog):
-    trainer, ours = train({"model": attention()}), kind()
-    theirs, options = trainer.state["model"], {"rename": lambda key: key.removeprefix("model.")}
-    with Replica(trainer.weights, ours, loader=ours.load_weights, **options) as replica:
+    theirs, ours = attention(), kind()
+    trainer = train({f"model.{key}": tensor for key, tensor in theirs.items()})
+    with Replica(trainer.weights, ours, loader=ours.load_weights, rename=lambda key: key[6:]) as replica:
         assert (replica.unread, replica.unwritten, ours.qk.any()) == (["model.rotary"], [], False)
         for version in range(3):
             assert sync(replica) == ours.qk.nbytes + ours.norm.nbytes
             assert (replica.version, picture(ours), sync(replica)) == (version, loaded(kind, theirs), 0)
-            for change in (lambda: ours.qk.detach().zero_(), lambda: ours.double().to(torch.bfloat16).float()):
+            for change in (lambda: ours.qk.detach().zero_(), lambda: setattr(ours.qk, "data", ours.qk * 2)):
                 change()
-                ours.qk.data = ours.qk.data.bfloat16()
                 sync(replica)
                 assert picture(ours) == loaded(kind, theirs)
-            with trainer.weights.updating():
-                theirs.update(attention())
+            trainer.step()
     assert [line.split("\n  ")[1:] for line in caplog.messages if "whole" in line] == [["norm"]] * (kind is Computing)
 
 
 @live_only
 def test_loader_that_leaves_a_part_unwritten_is_refused_before_a_byte_moves(train):
-    ours, theirs = Engine(), attention()
+    ours, theirs = Engine(), attention() | {"step": 0}
     del theirs["k"], theirs["norm"]
     trainer = train(theirs)
     assert problems(Replica, trainer.weights, ours, loader=ours.load_weights) == {
@@ -491,8 +494,7 @@ def test_random_loaders_give_what_they_would_with_real_tensors(train, traceable)
                 sync(replica)
                 case.loader(expected)(list(case.weights(version).items()))
                 assert picture(ours) == picture(expected), seed
-                with trainer.weights.updating():
-                    trainer.state.update(case.weights(version + 1))
+                trainer.set(case.weights(version + 1))
 
 
 @live_only

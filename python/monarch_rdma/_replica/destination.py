@@ -57,7 +57,7 @@ class Destination(_runtime.GoObject):
             self._withdraw()
             self.core.ReplicaChanged(self.id, changed + moved, _arrays(choice, own))
         elif changed:
-            self.core.ReplicaChanged(self.id, changed, None)
+            self.core.ReplicaChanged(self.id, changed, [])
         self._keys, self._marks, self._loads = keys, marks, choice.loads
         return []
 
