@@ -3,7 +3,6 @@
 import asyncio
 import copy
 import logging
-import re
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +23,8 @@ from monarch_rdma import (
 )
 from states import one_route, problems
 from support import PATIENCE, eventually, run_script
+
+over_tcp = pytest.mark.parametrize("route", [pytest.param("tcp", marks=pytest.mark.host_only)], indirect=True)
 
 TRAINER = """
 import numpy as np
@@ -308,13 +309,13 @@ def test_timeout_names_its_length_and_its_cause_and_keeps_the_version(owner):
             "timed out after 0.01 s: an earlier pull or fetch has not ended"
         )
         assert isinstance(waiting.exception(), RDMATimeoutError)
-        assert re.search("timed out after 0.25 s.*0", str(waiting.exception()))
+        assert str(waiting.exception()).endswith("timed out after 0.25 s: version 7 has not come")
         owner.freeze()
-        assert (type(replica.pull(timeout=0.05).exception()), replica.version) == (RDMATimeoutError, 0)
+        assert str(replica.pull(timeout=0.05).exception()).endswith("0.05 s: it has not answered")
+        assert replica.version == 0
 
 
-@pytest.mark.host_only
-@pytest.mark.parametrize("route", ["tcp"], indirect=True)
+@over_tcp
 def test_pull_that_fails_midway_leaves_no_version_and_the_next_mends_it(owner, snapshots):
     source = "big = np.ones(1 << 23); weights = StateDictBuffer({'w': big}, snapshots=snapshots); weights"
     state = {"w": np.zeros(1 << 23)}
@@ -344,8 +345,7 @@ def pull():
 SIZE = sum(array.nbytes for array in expected(0).values())
 
 
-@pytest.mark.host_only
-@pytest.mark.parametrize("route", ["tcp"], indirect=True)
+@over_tcp
 def test_second_replica_takes_its_bytes_from_the_first_unless_they_were_changed(owner, spawn, route, caplog):
     caplog.set_level(logging.INFO, "monarch_rdma")
     weights, first = train(owner, 2), spawn(route)
@@ -365,8 +365,7 @@ def test_second_replica_takes_its_bytes_from_the_first_unless_they_were_changed(
     assert sources()[0] >= expected(1)["w"].nbytes
 
 
-@pytest.mark.host_only
-@pytest.mark.parametrize("route", ["tcp"], indirect=True)
+@over_tcp
 @pytest.mark.parametrize("call", ["pull", "fetch"])
 def test_only_what_changed_moves_and_unseen_changes_of_ours_do_not_survive(owner, call):
     def sync():
@@ -386,7 +385,7 @@ def test_only_what_changed_moves_and_unseen_changes_of_ours_do_not_survive(owner
         sync()
 
 
-@one_route
+@over_tcp
 def test_owner_with_no_snapshots_says_once_what_it_would_gain(owner):
     owner("import logging.handlers; heard = logging.handlers.BufferingHandler(1000)")
     owner("logging.getLogger('monarch_rdma').addHandler(heard)")

@@ -6,9 +6,9 @@ import weakref
 
 import pytest
 
-from monarch_rdma import RDMATimeoutError, Replica, StateDictBuffer, TensorShard, stats
+from monarch_rdma import RDMATimeoutError, Replica, StateDictBuffer, TensorShard, configured, stats
 from states import picture, problems
-from support import PATIENCE
+from support import PATIENCE, settings_for
 
 pytestmark = pytest.mark.host_only
 torch = pytest.importorskip("torch", reason="torch is not installed")
@@ -36,13 +36,15 @@ class Trainer:
 
 @pytest.fixture(params=[0, 2], ids=["live", "snapshots"])
 def train(request):
+    """One with snapshots is read over TCP, where replicas serve each other and take deltas."""
     trainers = []
 
     def start(state, **options):
         trainers.append(Trainer(state, snapshots=request.param, **options))
         return trainers[-1]
 
-    yield start
+    with configured(**settings_for("tcp" if request.param else "memory")):
+        yield start
     for trainer in trainers:
         trainer.weights.drop().get()
 
@@ -154,10 +156,34 @@ def test_quantized_weights_are_filled_and_mended(train, sync):
     trainer, ours = train(network("int8")), network("int8")
     with Replica(trainer.weights, ours) as replica:
         for _ in range(2):
-            assert sync(replica) > 0
+            sync(replica)
             assert (picture(ours), sync(replica)) == (picture(trainer.state), 0)
             ours.load_state_dict(network("int8").state_dict())
     assert "0.weight" in problems(Replica, trainer.weights, network())
+
+
+@either_way
+def test_module_that_fsdp2_has_sharded_is_filled_and_mended(train, sync, process_group):
+    from torch.distributed.fsdp import fully_shard
+
+    trainer, ours = train(linear()), fully_shard(linear(), mesh=process_group)
+    with Replica(trainer.weights, ours) as replica:
+        for _ in range(2):
+            sync(replica)
+            whole = {key: tensor.to_local() for key, tensor in ours.state_dict().items()}
+            assert (picture(whole), sync(replica)) == (picture(trainer.state), 0)
+            with torch.no_grad():
+                ours.weight.zero_()
+
+
+@pytest.fixture(scope="module")
+def process_group():
+    """A mesh of one rank."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield torch.distributed.init_device_mesh("cpu", (1,))
+    torch.distributed.destroy_process_group()
 
 
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2]

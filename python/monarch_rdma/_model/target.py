@@ -39,6 +39,10 @@ class Target:
         plain = not self._ours.values and not self._ours.wrappers
         return plain and all(loader.is_only_its_tensors() for loader in self._loaders)
 
+    def passes_on(self, key: str) -> bool:
+        """Whether an object is given whatever the owners have at a key, even if it has nothing there yet."""
+        return any((key + ".").startswith(loader.prefix) and not loader.copies(key) for loader in self._loaders)
+
     def may_alter(self) -> bool:
         """Whether `finish` may change the tensors that were filled in place."""
         return any(loader.may_alter for loader in self._loaders)

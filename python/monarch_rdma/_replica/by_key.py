@@ -53,7 +53,7 @@ class ByKey:
         casts = [key for key, found in targets.items() if key in dtypes and _needs_cast(found, theirs.table[key].dtype)]
         targets |= find({key: empty_like(chosen[key], theirs.table[key]) for key in casts}, problems)
         refuse("the state dicts do not match", [f"{key}: {problem}" for key, problem in problems.items()])
-        self._find_gaps(own, theirs, targets)
+        self._find_gaps(own, target, theirs, targets)
 
         staged = {key: found for key, found in targets.items() if found.mark() != own.marks.get(key)}
         # Go is told of the tensors that it does not fill too, to find whether they are tied to one that it does.
@@ -69,7 +69,7 @@ class ByKey:
 
         def finish(outlines: list[str]) -> bool:
             now = Renamed(Contents(contents.generation, contents.table, outlines), self._rename)
-            self._find_gaps(own, now, targets)  # since plain values can come and go while the tensors stay
+            self._find_gaps(own, target, now, targets)  # since plain values can come and go while the tensors stay
             for key in casts:
                 _cast(targets[key], own.tensors[key])
             target.finish(now.flat)
@@ -77,15 +77,14 @@ class ByKey:
 
         return Choice(keys, staged, loads, written, finish, alters=target.may_alter())
 
-    def _find_gaps(self, own: Own, theirs: Renamed, targets: dict[str, Found]) -> None:
+    def _find_gaps(self, own: Own, target: Target, theirs: Renamed, targets: dict[str, Found]) -> None:
         ours = own.flat
         problems = dict.fromkeys(ours.values, "missing in the owner") | own.unfillable | ours.problems
         missing = [key for key in problems if key not in targets and not theirs.has(key)]
         if self._strict:
             heading = "the replica would be left with stale values, which only strict=False allows"
             refuse(heading, [f"{key}: {problems[key]}" for key in missing])
-        objects = tuple(prefix for prefix, one in ours.objects.items() if not hasattr(one, "_modules"))
-        used = {key for key in theirs.flat.values if key in ours.values or (key + ".").startswith(objects)}
+        used = {key for key in theirs.flat.values if key in ours.values or target.passes_on(key)}
         self.unwritten, self.values_read = missing, {key for key, name in theirs.value_names.items() if name in used}
 
 

@@ -176,6 +176,11 @@ class Operations:
         """Waits for the version, while the state is free. Gives the state, unless that holds the newest already."""
         checking: Future[int] = begin(self._core.CheckReplica, deadline.left(), (self._id, at_least))
         yield checking
+        if isinstance(error := checking.exception(), RDMATimeoutError):
+            is_known = at_least <= (self.version or 0)
+            raise RDMATimeoutError(
+                f"{error}: " + ("it has not answered" if is_known else f"version {at_least} has not come")
+            )
         version, own = checking.get(), self._look()
         return own if self._changed or version != self.version else None
 

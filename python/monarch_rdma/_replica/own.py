@@ -35,7 +35,7 @@ class Seen(NamedTuple):
             changed |= {key for key, mark in self.marks.items() if mark != old.marks.get(key)}
         if self.counters != old.counters or self.counted != old.counted:
             now, then = self._counters_by_key(), old._counters_by_key()
-            changed |= {key for key, counters in now.items() if counters != then.get(key)}
+            changed |= {key for key, counters in now.items() if _differ(counters, then.get(key, []))}
         return changed
 
     def _counters_by_key(self) -> dict[str, list[int]]:
@@ -43,6 +43,11 @@ class Seen(NamedTuple):
         for key, counter in zip(self.counted, self.counters, strict=True):
             by_key.setdefault(key, []).append(counter)
         return by_key
+
+
+def _differ(now: list[int], then: list[int]) -> bool:
+    """All but the last are inner tensors' counters, which start at zero again whenever their wrapper is detached."""
+    return now[-1:] != then[-1:] or any(0 != a != b for a, b in zip(now, then, strict=False))
 
 
 class Own:
@@ -85,7 +90,7 @@ def _wrapped(flat: Flat) -> list[tuple[str, Any]]:
     """Inner tensors' keys, with the wrappers around them. A write to a wrapper shows only in its own counter."""
     if not flat.wrappers:
         return []
-    paths = ((key, path) for key in flat.tensors for path in accumulate(key.split("."), "{}.{}".format))
+    paths = ((key, path) for key in flat.tensors for path in [*accumulate(key.split("."), "{}.{}".format)][::-1])
     return [(key, flat.wrappers[path]) for key, path in paths if path in flat.wrappers]
 
 
