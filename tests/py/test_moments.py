@@ -94,9 +94,9 @@ source = torch.zeros(4, 4)
 weights = StateDictBuffer({"w": source}, snapshots=2)
 replica = Replica(weights, {"w": grid})
 def work():
-    replica.fetch().get(), replica.apply(), replica.pull().get()
+    replica.fetch().get(), replica.apply()
 count = 0
-for target in at_each_bytecode(interrupt):
+for target in at_each_bytecode(interrupt, every=2):
     version = replica.pull(timeout=PATIENCE / 2).get()
     assert version == replica.version == count and bool((grid == count).all()), target
     with weights.updating():

@@ -220,7 +220,8 @@ def test_waiting_replica_takes_a_new_trainer_at_any_number(snapshots, number, ca
         waiting = getattr(replica, call)(6)
         restart(2, number)
         if number < 6:
-            pytest.raises(TimeoutError, waiting.get, 0.05)
+            with pytest.raises(TimeoutError):
+                waiting.get(0.05)
             assert replica.version == 5
             with handles[-1].updating(version=6):
                 pass
@@ -265,7 +266,8 @@ def test_fetch_and_apply_in_every_order(snapshots):
         assert (replica.fetch().get(), replica.version, state["w"].any()) == (0, None, False)
         step()
         assert replica.apply() == 0 and holds(0)  # what was fetched, and not the newest
-        pytest.raises(ValueError, replica.apply).match("nothing to apply")
+        with pytest.raises(ValueError, match="nothing to apply"):
+            replica.apply()
 
         replica.fetch().get(), step(), replica.fetch().get()
         assert holds(0) and replica.apply() == 2 and holds(2)
@@ -275,7 +277,8 @@ def test_fetch_and_apply_in_every_order(snapshots):
 
         step(), replica.fetch().get()
         waiting = replica.fetch(9, timeout=0.05)
-        pytest.raises(ValueError, replica.apply).match("under way")
+        with pytest.raises(ValueError, match="under way"):
+            replica.apply()
         assert isinstance(waiting.exception(), RDMATimeoutError)
         assert holds(4) and replica.apply() == 5 and holds(5)
 
@@ -471,10 +474,13 @@ def test_bad_arguments_are_refused_at_the_call():
                 Replica(*arguments, **options)
         for call in (replica.pull, replica.fetch):
             for wrong in (1.0, "1", None, True, 2**63):
-                pytest.raises(ValueError, call, wrong).match("at_least")
+                with pytest.raises(ValueError, match="at_least"):
+                    call(wrong)
             for wrong in (0, -1, "1", float("nan")):
-                pytest.raises(ValueError, call, timeout=wrong).match("timeout")
-        pytest.raises(TypeError, copy.copy, replica).match("send its weights instead")
+                with pytest.raises(ValueError, match="timeout"):
+                    call(timeout=wrong)
+        with pytest.raises(TypeError, match="send its weights instead"):
+            copy.copy(replica)
         assert replica.pull(np.int64(-1)).get() == 0
         with pytest.warns(UserWarning, match="nothing is read") as caught:
             Replica(weights, {"other": np.zeros(2)}, strict=False).close()

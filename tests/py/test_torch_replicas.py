@@ -503,7 +503,8 @@ def test_loaders_own_error_is_raised_and_leaves_no_version(train, sync):
             with trainer.weights.updating():
                 trainer.state["norm"].fill_(value)
             if version == 2:
-                pytest.raises(ArithmeticError, sync, replica)
+                with pytest.raises(ArithmeticError):
+                    sync(replica)
                 assert replica.version is None
             else:
                 sync(replica)
