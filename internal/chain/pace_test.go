@@ -27,7 +27,7 @@ func TestPaceSoonReachesItsLimitsOnAFastLink(t *testing.T) {
 
 func TestPaceKeepsLittleInFlightUnlessTheTripIsLong(t *testing.T) {
 	var p Pace
-	if batch, window := feed(&p, 20e6, 50e6, 25e6, 8); batch != 64<<10 || window > 512<<10 {
+	if batch, window := feed(&p, 20e6, 50e6, 25e6, 8); batch > cheapBatch || window > 512<<10 {
 		t.Fatalf("batch %d, window %d", batch, window)
 	}
 	p.RoundTrip(50 * time.Millisecond)

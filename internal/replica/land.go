@@ -16,8 +16,8 @@ import (
 
 var errWrongBytes = errors.New("a block does not have the owner's hash")
 
-// land puts a block that has arrived into the store, and checks it unless it is straight from
-// its owner. That one is right if the replica is still inside the gate when it leaves.
+// land puts a block that has arrived into the store. One that has come by way of another replica is checked.
+// One that is straight from its owner is right if the replica is still inside the gate when it leaves.
 func (f *fill) land(it *item) error {
 	bytes := it.read
 	switch {
@@ -35,7 +35,7 @@ func (f *fill) land(it *item) error {
 	case it.peer == nil:
 		return f.landUncast(it)
 	}
-	if it.peer != nil {
+	if f.offer != nil { // so the answer has a hash
 		if err := it.check(bytes); err != nil {
 			return err
 		}

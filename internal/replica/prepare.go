@@ -79,7 +79,8 @@ func (s *Server) prepareOne(b *wire.OwnedBlock, hash bool, own *scratch, room []
 			})
 		}
 		if answer.Form != wire.Patch && b.Inline {
-			answer.Form, answer.Data = wire.Inline, room[:copy(room[:size], bytes)]
+			bytes = room[:copy(room[:size], bytes)] // which stay as they are hashed, even if the buffer does not
+			answer.Form, answer.Data = wire.Inline, bytes
 		}
 		if hash || answer.Form == wire.Patch {
 			answer.Hash = xxh3.Hash(bytes)

@@ -17,12 +17,12 @@ const (
 )
 
 var (
-	goldenContactHex = "9002 " + hex.EncodeToString(goldenHandle) + " "
+	goldenContactHex = "9402 " + hex.EncodeToString(goldenHandle) + " "
 
 	// The second block has the first's buffer, and no base.
 	goldenPrepare = unhex("01 04  07 " + goldenRangeHex + goldenBaseHex + "02 04 08 " + goldenViewHex +
 		"04 " + hex.EncodeToString(make([]byte, RangeSize)) + " 00 00 02  00 02 0a 02")
-	goldenTake   = unhex(goldenRangeHex + "0900000000000000 02 04 101112131415161718191a1b1c1d1e1f 202122232425262728292a2b2c2d2e2f")
+	goldenTake   = unhex(goldenRangeHex + "0900000000000000 06 04 101112131415161718191a1b1c1d1e1f 202122232425262728292a2b2c2d2e2f")
 	goldenBlocks = unhex(`01 0a  00 0807060504030201  01 0200000000000000 01 05 ` + goldenRangeHex + goldenViewHex + `
 		02 0300000000000000 04 6162  03 0400000000000000 06 00ffee  04 0000000000000000`)
 	goldenReport = unhex(goldenRangeHex + `0100000000000000 0200000000000000 0300000000000000 0400000000000000 0500000000000000
@@ -53,7 +53,7 @@ func TestBlockServiceMessagesHaveTheirGoldenBytes(t *testing.T) {
 		{Buffer: goldenRange, Base: Range{ID: NewBufferID(8, 1), Key: counting(0xb0), Size: 64}, BlockView: view, ItemSize: 4, From: 2, To: 4, Inline: true},
 		{Buffer: goldenRange, BlockView: BlockView{0, []int64{5}, []int64{1}}, ItemSize: 1},
 	}}, ParsePrepare, (*Prepare).Append)
-	requireGolden(t, goldenTake, Take{Contact: goldenRange, Round: 9, Inline: true, IDs: []BlockID{counting(0x10), counting(0x20)}}, ParseTake, (*Take).Append)
+	requireGolden(t, goldenTake, Take{Contact: goldenRange, Round: 9, Inline: true, Carry: true, IDs: []BlockID{counting(0x10), counting(0x20)}}, ParseTake, (*Take).Append)
 	requireGolden(t, goldenBlocks, Blocks{Waited: true, All: []Block{
 		{Form: AsAsked, Hash: 0x0102030405060708},
 		{Form: Located, Hash: 2, Buffer: Handle{Range: goldenRange, GPU: 1, Offers: 5}, BlockView: view},
