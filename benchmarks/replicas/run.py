@@ -45,10 +45,10 @@ class Run:
         return 3 if self.quick else 8
 
     def link(self, replicas: int) -> Link:
-        """The links of 32 hosts are slow enough for two cores to fill them all."""
+        """The links of 16 hosts or more are slow enough for two cores to fill them all."""
         if self.quick:
             return Link(200, 4 * MIB)
-        return Link(200, 48 * MIB) if replicas < 32 else Link(50, 12 * MIB)
+        return Link(200, 48 * MIB) if replicas < 16 else Link(50, 12 * MIB)
 
     def t(self, link: Link) -> float:
         """T: the seconds of one reader's plain read of the whole model. It is the better of two."""
