@@ -59,7 +59,10 @@ func (p *Pace) Limits(_ time.Duration, total, blockSize int64, members int, patc
 	}
 	// Every member delays the chain by a few batches' time, so a batch is a small share
 	// of the whole. It still lasts long enough to be worth its messages.
-	share := float64(total) / (128 * float64(max(members, 1)))
+	share := float64(total)
+	if members > 1 {
+		share /= 128 * float64(members)
+	}
 	share = max(share, min(4*share, cheapBatch))
 	b := min(max(share, rate*shortestBatch.Seconds()), rate*longestBatch.Seconds(), float64(p.arrived)/8)
 	b = max(b, float64(blockSize), 1)

@@ -49,13 +49,19 @@ func (b *Batch) Add(owner *Owner, block *Bound) {
 		b.staged = append(b.staged, stagedTensor{owner, block.gpus(), block.size(), job})
 		return
 	}
-	g := b.group(owner.keyOf(block))
-	if block.strides == nil {
-		g.add(&block.op)
-	} else {
-		g.addAll(block.ranges)
+	switch key := owner.keyOf(block); {
+	case block.strides == nil:
+		b.group(key).add(&block.op)
+	case len(block.ranges) < ownGroup:
+		b.group(key).addAll(block.ranges)
+	default:
+		b.others = append(b.others, group{groupKey: key})
+		b.others[len(b.others)-1].addAll(block.ranges)
 	}
 }
+
+// ownGroup is how many ranges are work enough for a group of their own. To copy those into another would only make garbage.
+const ownGroup = 256
 
 func (b *Batch) group(key groupKey) *group {
 	if b.first.routes == nil {

@@ -117,7 +117,7 @@ func (f *fill) takeItems(ctx context.Context, b *batch, items []*item) error {
 
 // takeLane asks for some blocks, reads those that the answer does not carry, and puts them in the store.
 func (f *fill) takeLane(ctx context.Context, b *batch, l lane, items []*item) error {
-	reply, err := f.ask(ctx, l, items)
+	reply, err := f.ask(ctx, l, items, b.size <= maxCarried)
 	if err == nil {
 		defer wire.FreeBody(reply.body)
 		err = f.accept(ctx, l, &reply, items)
@@ -165,12 +165,13 @@ func parseAnswer(body []byte) (answer, error) {
 	return answer{blocks, body}, err
 }
 
-func (f *fill) ask(ctx context.Context, l lane, items []*item) (answer, error) {
+// ask has the bytes of a small batch come in the reply, where that is allowed.
+func (f *fill) ask(ctx context.Context, l lane, items []*item, small bool) (answer, error) {
 	switch {
 	case l.peer != nil:
-		return f.askPeer(ctx, l, items)
+		return f.askPeer(ctx, l, items, small)
 	case l.rank >= 0:
-		return f.askOwner(ctx, &f.ranks[l.rank], items)
+		return f.askOwner(ctx, &f.ranks[l.rank], items, small)
 	}
 	return answer{Blocks: wire.Blocks{All: make([]wire.Block, len(items))}}, nil
 }
@@ -221,16 +222,8 @@ func (f *fill) bufferOf(it *item) *wire.Handle {
 // maxCarried is the most bytes that are better copied into a reply than read in a second round trip.
 const maxCarried = 512 << 10
 
-func isSmall(items []*item) bool {
-	var size int64
-	for _, it := range items {
-		size += it.size()
-	}
-	return size <= maxCarried
-}
-
-func (f *fill) askOwner(ctx context.Context, r *rank, items []*item) (answer, error) {
-	carry := r.byTCP && isSmall(items)
+func (f *fill) askOwner(ctx context.Context, r *rank, items []*item, small bool) (answer, error) {
+	carry := r.byTCP && small
 	request := wire.Prepare{Hash: f.offer != nil, Blocks: make([]wire.OwnedBlock, len(items))}
 	for i, it := range items {
 		request.Blocks[i] = wire.OwnedBlock{
@@ -251,9 +244,9 @@ func (f *fill) askOwner(ctx context.Context, r *rank, items []*item) (answer, er
 	return parseAnswer(body)
 }
 
-func (f *fill) askPeer(ctx context.Context, l lane, items []*item) (answer, error) {
+func (f *fill) askPeer(ctx context.Context, l lane, items []*item, small bool) (answer, error) {
 	request := wire.Take{Contact: l.peer.Contact.Range, Round: f.offer.round, Patches: l.patch, Inline: f.inline, IDs: make([]wire.BlockID, 0, len(items))}
-	request.Carry = f.inline && isSmall(items) && l.peer.Contact.Owner.Site != f.offer.report.Host
+	request.Carry = f.inline && small && l.peer.Contact.Owner.Site != f.offer.report.Host
 	for _, it := range items {
 		request.IDs = append(request.IDs, it.id)
 	}

@@ -154,7 +154,7 @@ func (f *fill) run(ctx context.Context) error {
 
 // What a fill has on its way. The bytes are for one that only reads; the pace sets those of any other.
 const (
-	plainBatch, plainWindow = 8 << 20, 32 << 20
+	plainBatch, plainWindow = 16 << 20, 64 << 20
 	maxBatchBlocks          = 1024
 	maxBatches              = 64
 	maxScratches            = 8

@@ -266,17 +266,42 @@ func (j mappedJob) copy(kind wire.Kind, call *call) error {
 		}
 		return e, remote, 0, err
 	}, func(todo []leased) error {
-		for _, piece := range todo {
-			to, from := piece.Local(), piece.mapped[piece.Skip:][:piece.Size]
-			if kind == wire.Write {
-				to, from = from, to
+		for len(todo) > 0 {
+			rows, local := nextRows(todo)
+			if usermem.Touch(local, kind == wire.Read, func() { copyMapped(kind, rows, call.long) }) != nil {
+				for _, piece := range rows {
+					piece.Err = transport.ErrLocalMemory
+				}
 			}
-			if usermem.Touch(piece.Local(), kind == wire.Read, func() { uncached.Copy(to, from, call.long) }) != nil {
-				piece.Err = transport.ErrLocalMemory
-			}
+			todo = todo[len(rows):]
 		}
 		return nil
 	})
+}
+
+// nextRows returns the first pieces that are of one tensor and follow each other here, and their
+// memory. Asking the kernel about that costs more than copying a short row does.
+func nextRows(todo []leased) (rows []leased, local []byte) {
+	count := 1
+	for local = todo[0].Local(); count < len(todo); count++ {
+		next := todo[count].Local()
+		follows := transport.AddressOf(next) == transport.AddressOf(local)+uintptr(len(local)) && len(local)+len(next) <= cap(local)
+		if !follows || todo[count].Op.Index != todo[0].Op.Index {
+			break
+		}
+		local = local[:len(local)+len(next)]
+	}
+	return todo[:count], local
+}
+
+func copyMapped(kind wire.Kind, pieces []leased, long bool) {
+	for _, piece := range pieces {
+		to, from := piece.Local(), piece.mapped[piece.Skip:][:piece.Size]
+		if kind == wire.Write {
+			to, from = from, to
+		}
+		uncached.Copy(to, from, long)
+	}
 }
 
 var errNotMapped = errors.New("not mapped")

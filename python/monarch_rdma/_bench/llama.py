@@ -14,7 +14,7 @@ _BY_COLUMNS = ("o_proj", "down_proj")
 
 
 class Llama(NamedTuple):
-    """At a width of 2048, its layers are those of Llama 3.2 1B."""
+    """At a width of 2048, its layers are those of Llama 3.2 1B, and at 4096 about those of Llama 3.1 8B."""
 
     width: int
     layers: int

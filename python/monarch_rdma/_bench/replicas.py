@@ -31,8 +31,8 @@ def _update() -> None:
         pass
 
 
-def _replica(weights: StateDictBuffer, engine: Engine) -> Replica:
-    return Replica(weights, engine.state, loader=engine.load_weights)
+def _replica(weights: StateDictBuffer, engine: Engine, share: bool = True) -> Replica:
+    return Replica(weights, engine.state, loader=engine.load_weights, share=share)
 
 
 def _moved(action: Callable[[], object]) -> int:
@@ -48,11 +48,19 @@ def _bytes(name: str, route: str, moved: int, engine: Engine) -> Result:
 
 
 def traced(run: Run, route: str) -> Iterator[Result]:
-    model = _model(run)
+    """A rank's columns are short runs of bytes, which cost more the narrower the model is."""
+    for model in (_model(run), Llama(run.scaled(4096), 2)):
+        yield from _traced(run, route, model)
+
+
+def _traced(run: Run, route: str, model: Llama) -> Iterator[Result]:
     engine, wanted = Engine(model), expected(model, "bfloat16")
-    for snapshots in (0, 1):  # a second snapshot would be a base for deltas
-        name = f"{_PULL}, from {'a snapshot' if snapshots else 'live tensors'}"
-        with _replica(run.owner.call(_serve, model, "bfloat16", snapshots), engine) as replica:
+    ways = {"live tensors": (0, True), "a snapshot": (1, True)}  # a second snapshot would be a base for deltas
+    if route == "tcp":  # where sharing has the owner hash each block
+        ways["a snapshot, share=False"] = (1, False)
+    for way, (snapshots, share) in ways.items():
+        name = f"{_PULL}, {model.width} wide, from {way}"
+        with _replica(run.owner.call(_serve, model, "bfloat16", snapshots), engine, share) as replica:
 
             def pull() -> None:
                 replica.pull().get()
