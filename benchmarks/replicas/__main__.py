@@ -23,6 +23,7 @@ CASES = {
     "frozen": faults.frozen,
     "slowed": faults.slowed,
     "sparse": deltas.sparse,
+    "unchanged": deltas.unchanged,
     "finding": deltas.finding,
     "dense": deltas.dense,
     "fast": deltas.fast,

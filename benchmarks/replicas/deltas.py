@@ -39,6 +39,17 @@ def sparse(run: Run) -> Iterator[Result]:
     return savings(f"{run.several} replicas, 1% changed", link, t, pulls, targets=True)
 
 
+def unchanged(run: Run) -> Iterator[Result]:
+    with run.hosts(1) as (hosts, link, _):
+        model = Model(hosts, link.size)
+        model.pull()
+        segments, received = hosts[1].call(reader.pull_again, model.name, 200)
+        model.check(hosts[1:])
+    assert segments, "no request was counted"
+    note = f"{received:.0f} B of replies"
+    yield Result("a pull when nothing is new", str(link), "requests", segments, "<=", 1, note=note)
+
+
 def finding(run: Run) -> Iterator[Result]:
     """Go times this, since Python cannot call it alone."""
     command = "go test ./internal/delta -run ^$ -bench Append/width=2/changed=0.01$ -benchtime"

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from monarch_rdma import Replica, StateDictBuffer, stats
+from monarch_rdma._bench.usage import Sockets
 
 from .trainer import Layout, digest_of
 
@@ -37,6 +38,14 @@ def pull(name: str, version: int) -> float:
         _replicas[name] = Replica(_handles[name], _states[name])
     _replicas[name].pull(version).get()
     return time.monotonic()
+
+
+def pull_again(name: str, count: int) -> tuple[float, float]:
+    """For each pull, the TCP segments with data that it has sent, and the bytes that it has received."""
+    sockets = Sockets()
+    for _ in range(count):
+        _replicas[name].pull().get()
+    return sockets.segments_sent() / count, sockets.bytes_received() / count
 
 
 def digest(name: str) -> bytes:

@@ -37,7 +37,7 @@ def test_benchmark_measures_every_case_beside_its_ceiling():
         "add to an action of 60,000": 2,
     }
     moved = [r["ratio"] for r in results if r["case"].endswith(": moved")]
-    assert len(moved) == 5
+    assert len(moved) == 11
     assert all(1 <= ratio < 2 for ratio in moved)  # the whole model is four times a rank's bytes
     assert [r["value"] for r in results if r["case"].endswith("nothing is new: payload")] == [0, 0]
 
@@ -72,13 +72,14 @@ def bench_replicas(host, *arguments, path=(), status=0):
 
 def test_benchmark_of_replicas_counts_bytes_on_limited_links_and_plots(new_host, tmp_path):
     pytest.importorskip("matplotlib", reason="matplotlib is not installed")
-    cases = [f"--case={name}" for name in ("replicas", "killed", "sparse")]
+    cases = [f"--case={name}" for name in ("replicas", "killed", "sparse", "unchanged")]
     report = json.loads(bench_replicas(new_host(), *cases, "--plot", tmp_path / "a.svg").stdout)
     results = {r["case"]: r for r in report["results"]}
     assert results["1 replica, first pull"]["baseline_value"] > 0.15  # T, which its link holds to that at least
     assert 1 <= results["1 replica, later pull: the trainer sent"]["ratio"] < 2
     assert results["3 replicas, 1% changed: fewer bytes than a copy"]["value"] > 1
     assert "3 replicas, later pull, the busiest killed" in results
+    assert 1 <= results["a pull when nothing is new"]["value"] < 2
     assert "Replica" in (tmp_path / "a.svg").read_text()
 
 

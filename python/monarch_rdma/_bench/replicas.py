@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Any
 
 from .. import Replica, StateDictBuffer, configured, stats
@@ -110,10 +111,8 @@ def unchanged(run: Run, route: str) -> Iterator[Result]:
     with _replica(run.owner.call(_serve, model, "bfloat16", 2), engine) as replica:
         replica.pull().get()
         replica.pull().get()
-        payload, sockets = sum(stats()["bytes"].values()), usage.Sockets()
-        took = timed(lambda: [replica.pull().get() for _ in range(count)]) / count
-        note = f"{sockets.bytes_received() / count:.0f} B of replies, {took * 1e6:.0f} us"
-        yield Result(f"{name}: requests", route, "segments", sockets.segments_sent() / count, "<=", 1, note=note)
+        payload = sum(stats()["bytes"].values())
+        yield Result(name, route, "us", timed(lambda: [replica.pull().get() for _ in range(count)]) / count * 1e6)
         yield Result(f"{name}: payload", route, "B", (sum(stats()["bytes"].values()) - payload) / count, "<=", 0)
         check(engine.state.values(), lambda: replica.pull().get(), expected(model, "bfloat16"))
 
@@ -156,14 +155,15 @@ def _plan(run: Run, model: Llama, name: str) -> Result:
 
 def tracing(run: Run) -> Iterator[Result]:
     yield _plan(run, _model(run), "Llama's layers")
-    few, many = (Llama(64, times * run.scaled(100)) for times in (1, 10))
-    per_key = []
-    for model in (few, many):
+    per_key = {}
+    for times in (1, 10, 40):
+        model = Llama(64, times * run.scaled(100))
         keys = len(model.shapes())
         yield (result := _plan(run, model, f"{keys:,} small tensors"))
-        per_key.append(result.value * 1e3 / keys)
-    name, ratio = "tracing and planning: 10x the keys", per_key[1] / per_key[0]
-    yield Result(name, "", "us/key", per_key[1], "<=", 1.3, "with few", per_key[0], ratio)
+        per_key[keys] = result.value * 1e3 / keys
+    for (few, less), (many, more) in pairwise(per_key.items()):
+        name = f"tracing and planning: each of {many:,} keys"
+        yield Result(name, "", "us", more, "<=", 1.3, f"each of {few:,}", less, more / less)
 
 
 ON_EACH_ROUTE = {"traced": traced, "cast": cast, "unchanged": unchanged}
