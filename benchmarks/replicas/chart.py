@@ -25,7 +25,8 @@ def draw(points: Mapping[str, Mapping[int, float]], path: str) -> None:
         (label, color, style), real = _LINES[series], series != simulated.SERIES
         axes.plot(*zip(*line, strict=True), style, color=color, label=label, markerfacecolor=color if real else "white")
         text = f"{line[-1][1]:.2f} T" + "\nsimulated" * (not real)
-        axes.annotate(text, line[-1], (0, 7), textcoords="offset points", ha="center", color=color)
+        shift = (24, -3) if series in (sharing.PLAIN, gloo.SERIES) else (0, 7)
+        axes.annotate(text, line[-1], shift, textcoords="offset points", ha="center", color=color)
     counts = sorted({count for line in drawn.values() for count, _ in line})
     axes.set(xscale="log", xlabel="replicas, each on a host of its own", ylabel="time until all have the model, in T")
     axes.set_title("T is the time that one reader takes alone", fontsize="medium")

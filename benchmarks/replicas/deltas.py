@@ -85,7 +85,7 @@ def dense(run: Run) -> Iterator[Result]:
 
 
 def fast(run: Run) -> Iterator[Result]:
-    size, rounds = (4 * MIB, 2) if run.quick else (256 * MIB, 11)
+    size, rounds = (4 * MIB, 2) if run.quick else (256 * MIB, 21)
     for route in ("memory", "tcp"):
         with closing(Process()) as trainer, closing(Process()) as replica:
             both, tcp = [trainer, replica], route == "tcp"

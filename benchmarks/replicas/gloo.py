@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import importlib
 import os
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from monarch_rdma._bench import arrays
@@ -16,12 +14,11 @@ from monarch_rdma._bench.results import Result
 
 from . import network
 from .process import on_each
-from .run import MIB, Run, time_in_t
+from .run import Run, time_in_t
 from .trainer import digest_of, random_bits
 
 SERIES = "gloo's broadcast"
 
-_PROCESS_MEMORY = 400 * MIB  # with torch imported
 
 _kept: dict[str, Any] = {}
 
@@ -57,18 +54,11 @@ def _leave() -> bytes:
 
 
 def broadcast(run: Run) -> Iterator[Result]:
-    available = int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]) * 1024
-    counts = [count for count in run.counts if count <= run.several or (count + 1) * _PROCESS_MEMORY < available]
-    if counts != run.counts:
-        print(f"gloo: skipped above {counts[-1]} readers, for want of memory", file=sys.stderr)
-    links = {count: run.link(count) for count in counts}
-    times = {link: run.t(link) for link in links.values()}
-    with network.hosts(counts[-1] + 1, links[1].mbit) as hosts, tempfile.TemporaryDirectory() as folder:
+    with run.hosts(run.several) as (hosts, link, t), tempfile.TemporaryDirectory() as folder:
         on_each(hosts, _import_torch)
-        for count, link in links.items():
+        for count in [count for count in run.counts if count <= run.several]:
             group = hosts[: count + 1]
             for rank, host in enumerate(group):
-                host.limit(link.mbit)
                 host.start(_join, f"{folder}/{count}", rank, len(group), link.size)
             for host in group:
                 host.finish()
@@ -76,5 +66,5 @@ def broadcast(run: Run) -> Iterator[Result]:
             seconds = max(on_each(group, _broadcast)) - start
             note = f"the trainer sent {hosts[0].traffic().since(before).sent / link.size:.2f} copies"
             arrays.require_same(len(set(on_each(group, _leave))) == 1)
-            run.points[SERIES][count] = seconds / times[link]
-            yield time_in_t(f"{SERIES} to {count}", link, seconds, times[link], note=note)
+            run.points[SERIES][count] = seconds / t
+            yield time_in_t(f"{SERIES} to {count}", link, seconds, t, note=note)

@@ -48,7 +48,7 @@ class Run:
         """The links of 16 hosts or more are slow enough for two cores to fill them all."""
         if self.quick:
             return Link(200, 4 * MIB)
-        return Link(200, 48 * MIB) if replicas < 16 else Link(50, 12 * MIB)
+        return Link(200 if replicas < 16 else 50, 48 * MIB)
 
     def t(self, link: Link) -> float:
         """T: the seconds of one reader's plain read of the whole model. It is the better of two."""
