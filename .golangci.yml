@@ -16,6 +16,7 @@ linters:
             - {pkg: monarch_rdma/internal/replica, desc: only the API is above replicas}
             - {pkg: monarch_rdma/internal/plan, desc: only the API starts transfers}
             - {pkg: monarch_rdma/internal/atomics, desc: only the API starts transfers}
+            - {pkg: monarch_rdma/internal/inbox, desc: only the API starts transfers}
         sessions:
           files: ["${base-path}/{internal,pkg}/**", "!$test", "!**/pkg/rdma/*", "!**/internal/replica/*"]
           deny:
@@ -35,7 +36,7 @@ linters:
             - {pkg: net, desc: *pure}
             - {pkg: os, desc: *pure}
         one-transfer:
-          files: ["${base-path}/{internal,pkg}/**", "!$test", "!**/pkg/rdma/*", "!**/internal/{session,elements,plan,atomics}/*"]
+          files: ["${base-path}/{internal,pkg}/**", "!$test", "!**/pkg/rdma/*", "!**/internal/{session,elements,plan,atomics,inbox}/*"]
           deny:
             - {pkg: monarch_rdma/internal/claim, desc: &transfer only what starts a transfer may use its parts}
             - {pkg: monarch_rdma/internal/counter, desc: *transfer}
@@ -56,7 +57,7 @@ linters:
           files:
             - "${base-path}/internal/**"
             - "!$test"
-            - "!**/internal/{replica,session,elements,plan,atomics,claim,counter,route,stage,transfer,transport}/*"
+            - "!**/internal/{replica,session,elements,plan,atomics,inbox,claim,counter,route,stage,transfer,transport}/*"
           deny:
             - {pkg: monarch_rdma/internal/link, desc: &leaves a leaf imports only leaves}
             - {pkg: monarch_rdma/internal/region, desc: *leaves}

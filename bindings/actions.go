@@ -108,6 +108,15 @@ func AddSignal(id, handle, handleSize, address, size, backing, add int64) (int64
 	})
 }
 
+// AddNotify adds a message. It has no local memory.
+func AddNotify(id, handle, handleSize, address, size, backing, message, messageSize int64) (int64, error) { //nolint:revive // gopy needs every parameter named
+	return number(func() (int64, error) {
+		return withBuffer(handle, handleSize, func(b rdma.Buffer) (int64, error) {
+			return 0, object[*rdma.Action](id).Notify(b, memory(message, messageSize))
+		})
+	})
+}
+
 // TrySubmit returns 1 if it has run an action of one small operation at once.
 func TrySubmit(id int64) (int64, error) {
 	return number(func() (int64, error) { return flag(object[*rdma.Action](id).TryRun()), nil })

@@ -146,7 +146,7 @@ func (t *table[T]) take(id int64) T {
 	return value
 }
 
-// objects is those that Python frees: actions, backings, shared memory, sessions and plans.
+// objects is those that Python frees: actions, backings, shared memory, sessions, plans and receives.
 var objects table[any]
 
 func object[T any](id int64) T { return objects.get(id).(T) }

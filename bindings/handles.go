@@ -35,14 +35,18 @@ func onePerOwner(handle, handleSize int64) ([]rdma.Buffer, error) {
 	}), err
 }
 
-// Kind checks a handle, and returns "buffer", "signal", "tensor" or "model".
+// Kind checks a handle, and returns "buffer", "signal", "inbox", "tensor" or "model".
 func Kind(handle, handleSize int64) (string, error) {
 	return document(func() (any, error) {
 		if _, err := buffersOf(memory(handle, handleSize)); err != nil {
 			return nil, err
 		}
 		var h wire.Handle
-		if h.Parse(memory(handle, handleSize)) == nil && h.Access&wire.Countable != 0 {
+		switch {
+		case h.Parse(memory(handle, handleSize)) != nil:
+		case h.IsInbox():
+			return "inbox", nil
+		case h.Access&wire.Countable != 0:
 			return "signal", nil
 		}
 		return wire.KindOf(memory(handle, handleSize)), nil

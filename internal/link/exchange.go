@@ -12,8 +12,13 @@ import (
 // AnswerInTurn serves requests one at a time, on this goroutine, which is much
 // quicker than [Answer] for those that never wait.
 func AnswerInTurn(s *Stream, answer func(wire.Message) (wire.Status, []byte)) {
+	AnswerLongInTurn(s, wire.MaxBody, answer)
+}
+
+// AnswerLongInTurn is AnswerInTurn for a service whose requests have a limit of their own.
+func AnswerLongInTurn(s *Stream, maxBody int, answer func(wire.Message) (wire.Status, []byte)) {
 	for {
-		request, err := wire.ReadMessage(s)
+		request, err := wire.ReadLongMessage(s, maxBody)
 		if err != nil {
 			return
 		}

@@ -77,7 +77,8 @@ func (t *Transfer) Count(route wire.Routes, operations int, bytes uint64) {
 	t.progress.routes.Or(uint32(route))
 }
 
-// Then has f called, under a hold, once all else has succeeded. It has to come before Detach.
+// Then has f called, under a hold, once all else has succeeded. It has to come before Detach,
+// or first thing in an earlier f.
 func (t *Transfer) Then(f func()) { t.then = f }
 
 // Detach releases the hold that Begin gave. The timeout starts now if any work is left, so

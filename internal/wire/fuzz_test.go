@@ -15,6 +15,7 @@ import (
 func FuzzHandle(f *testing.F) {
 	f.Add(goldenHandle[:len(goldenHandle)-4])
 	f.Add(append(bytes.Clone(goldenHandle[:len(goldenHandle)-4]), "\x00\x01x\x01\x00y"...))
+	f.Add(goldenInbox[:len(goldenInbox)-4])
 	f.Fuzz(func(t *testing.T, body []byte) {
 		var h Handle
 		_ = h.Parse(body)

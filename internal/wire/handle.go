@@ -177,7 +177,7 @@ func checkExtensions(r *reader) error {
 		if r.short {
 			return errDamaged
 		}
-		if required && name != snapshotsName {
+		if required && name != snapshotsName && name != inboxName {
 			return needsUpgrade(fmt.Sprintf("needs the extension %q", name))
 		}
 	}

@@ -31,6 +31,7 @@ const (
 	IPCService
 	ModelService
 	BlockService
+	InboxService
 )
 
 // HolderID is the secret name under which one holder calls one owner. It ties

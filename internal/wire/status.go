@@ -18,6 +18,7 @@ const (
 	Misaligned
 	GPUFailed
 	TooMany
+	Full
 )
 
 var statusErrors = [...]error{
@@ -30,6 +31,7 @@ var statusErrors = [...]error{
 	Misaligned:   fault.Errorf(fault.Failed, "the owner refused: the memory is not 8-byte aligned"),
 	GPUFailed:    fault.Errorf(fault.Failed, "the owner's GPU could not copy: its memory was freed, or a kernel there has crashed"),
 	TooMany:      fault.Errorf(fault.Failed, "the owner refused: this process has too many waits or drops open there. Let some end, or cancel them"),
+	Full:         fault.Errorf(fault.Failed, "the inbox is full"),
 	BadRequest:   fault.Errorf(fault.Failed, "the owner did not understand the request: upgrade monarch_rdma there"),
 }
 

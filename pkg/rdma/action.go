@@ -10,6 +10,7 @@ import (
 	"monarch_rdma/internal/counter"
 	"monarch_rdma/internal/cuda"
 	"monarch_rdma/internal/fault"
+	"monarch_rdma/internal/inbox"
 	"monarch_rdma/internal/panics"
 	"monarch_rdma/internal/plan"
 	"monarch_rdma/internal/transfer"
@@ -29,6 +30,7 @@ type Action struct {
 	count            int
 	blocks           plan.Batch
 	atomics, signals atomics.Batch
+	messages         inbox.Batch
 	marks            []*cuda.Mark
 	backings         *backings // for the operations that came without one
 	// unreported is the failure of an atomic that TryRun has applied. The next start returns it, and does not repeat that.
@@ -127,7 +129,7 @@ func (a *Action) idle() bool {
 	return a.last == nil || a.last.Ended() && (a.lastTurn == nil || isClosed(a.lastTurn))
 }
 
-// snapshot is the operations of one run, but for its signals.
+// snapshot is the operations of one run, but for its signals and messages.
 type snapshot struct {
 	blocks  plan.Batch
 	atomics atomics.Batch
@@ -153,10 +155,7 @@ func (a *Action) start(begin func(*transfer.Transfer) error) (*Transfer, error) 
 	}
 	defer t.core.Detach()
 	work := snapshot{a.blocks.Snapshot(), a.atomics.Snapshot(), a.manager.routes()}
-	if !a.signals.Empty() {
-		signals, allowed := a.signals.Snapshot(), work.allowed
-		t.core.Then(func() { signals.Start(&t.core, allowed) })
-	}
+	a.planEnding(&t.core, work.allowed)
 	if marks := a.pendingMarks(); len(marks) > 0 || !a.idle() {
 		a.enqueue(t, work, marks)
 		a.mu.Unlock()

@@ -7,7 +7,9 @@ import (
 	"monarch_rdma/internal/atomics"
 	"monarch_rdma/internal/counter"
 	"monarch_rdma/internal/cuda"
+	"monarch_rdma/internal/inbox"
 	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/once"
 	"monarch_rdma/internal/plan"
 	"monarch_rdma/internal/route"
 	"monarch_rdma/internal/session"
@@ -20,6 +22,8 @@ type ownerLink struct {
 	*link.Peer
 	blocks       *plan.Owner
 	atomics      *atomics.Client
+	messages     *inbox.Client
+	serials      *once.Serials
 	models       *session.Client
 	blockService *link.Client
 }
@@ -34,15 +38,24 @@ func (m *Manager) newLink(owner *wire.Owner, quiet bool) *ownerLink {
 		}
 		return nil
 	}
+	ownInboxes := func() *inbox.Server {
+		if s := m.server.Load(); s.is(owner) {
+			return s.inboxes
+		}
+		return nil
+	}
+	serials := new(once.Serials)
 	return &ownerLink{
-		peer, blocks, atomics.NewClient(blocks.Routes, m.atomicPaths, ownCounters), session.NewClient(peer),
-		link.NewClient(peer, wire.BlockService, wire.MaxBlockReply),
+		peer, blocks, atomics.NewClient(blocks.Routes, m.atomicPaths, ownCounters),
+		inbox.NewClient(peer, serials, m.atomicPaths, ownInboxes), serials,
+		session.NewClient(peer), link.NewClient(peer, wire.BlockService, wire.MaxBlockReply),
 	}
 }
 
 func (l *ownerLink) close() {
 	l.blocks.Close()
 	l.atomics.Close()
+	l.messages.Close()
 	l.models.Close()
 	l.blockService.Close()
 	l.Close()

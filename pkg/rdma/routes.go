@@ -54,7 +54,7 @@ func (m *Manager) routes() (routes wire.Routes) {
 	return routes
 }
 
-// atomicPaths returns how atomics may travel.
+// atomicPaths returns how atomics and messages may travel.
 func (m *Manager) atomicPaths() link.Paths {
 	if m.settings.Load().DisableMemoryTransport {
 		return link.TCPPath

@@ -7,7 +7,9 @@ import (
 
 	"monarch_rdma/internal/counter"
 	"monarch_rdma/internal/fault"
+	"monarch_rdma/internal/inbox"
 	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/once"
 	"monarch_rdma/internal/region"
 	"monarch_rdma/internal/replica"
 	"monarch_rdma/internal/session"
@@ -24,6 +26,8 @@ type server struct {
 	regions  *region.Table
 	listener *link.Listener
 	counters *counter.Server
+	inboxes  *inbox.Server
+	notices  once.Record
 	stages   *stage.Server
 	models   *session.Server
 	blocks   *replica.Server
@@ -55,12 +59,14 @@ func (m *Manager) serve() (*server, error) {
 
 	s := &server{regions: region.NewTable()}
 	s.counters = counter.NewServer(s.regions)
+	s.inboxes = inbox.NewServer(s.regions, &s.notices)
 	s.models = session.NewServer(s.regions, s.counters)
 	s.blocks = replica.NewServer(s.regions, func() bool { return m.routes()&wire.TCP != 0 }, m.log)
 	s.stages = stage.NewServer(s.regions, func() wire.Routes { return s.routes & m.routes() &^ (wire.Mapped | wire.IPC) })
 	services := map[wire.Service]link.Service{
 		wire.ControlService: link.Control(map[wire.Method]link.Handler{
 			wire.DropMethod: s.answerDrop, wire.HoldersMethod: s.answerHolders, wire.WaitMethod: s.counters.AnswerWait,
+			wire.RoomMethod: s.inboxes.AnswerRoom,
 		}),
 		wire.GateService:  s.models.GateService(),
 		wire.StageService: s.stages.Service(),
@@ -71,6 +77,7 @@ func (m *Manager) serve() (*server, error) {
 		services[id] = t.Service()
 	}
 	add(0, wire.CounterService, s.counters)
+	add(0, wire.InboxService, s.inboxes)
 	add(0, wire.ModelService, s.models)
 	add(0, wire.BlockService, s.blocks)
 	add(wire.TCP, wire.TCPService, tcp.NewServer(s.regions, wire.TCP, func() bool { return !m.settings.Load().DisableTCPFallback }))

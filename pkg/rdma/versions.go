@@ -196,6 +196,12 @@ func (a *Action) startVersioned(operation string, timeout time.Duration, version
 	if len(versions) == 0 || slices.ContainsFunc(versions, func(b Buffer) bool { return b.handle.Owner == nil }) {
 		return nil, errZeroBuffer
 	}
+	a.mu.Lock()
+	notifies := !a.messages.Empty()
+	a.mu.Unlock()
+	if notifies {
+		return nil, invalid("an action with a message cannot %s a version, since it may run more than once: notify in another", operation)
+	}
 	var gates []session.Gate
 	seen := map[wire.Range]bool{}
 	for _, b := range versions {

@@ -30,6 +30,7 @@ from ._errors import (
     UnsupportedTypeError,
 )
 from ._future import Future
+from ._inbox import RDMAInbox
 from ._local.sharded import TensorShard
 from ._publish import lookup, publish
 from ._replica import Replica
@@ -48,6 +49,7 @@ __all__ = [
     "RDMAAction",
     "RDMABuffer",
     "RDMAError",
+    "RDMAInbox",
     "RDMAReadTransferWarning",
     "RDMASignal",
     "RDMATcpFallbackWarning",

@@ -9,6 +9,8 @@ from . import _batch
 from ._buffer import RDMABuffer
 from ._errors import UnsupportedTypeError
 from ._future import Future
+from ._handle import as_bytes
+from ._inbox import RDMAInbox
 from ._local.flat import LocalMemory, locate
 from ._local.kinds import is_instance, is_torch
 from ._signal import RDMASignal
@@ -74,6 +76,18 @@ class RDMAAction(_batch.Batch):
         if not isinstance(signal, RDMASignal):
             raise UnsupportedTypeError(f"expected an RDMASignal, not {type(signal).__name__}")
         _batch.add(self, ("AddSignal", _word(add)), signal.to_bytes(), (0, 0, memoryview(b""), 0))
+        return self
+
+    def notify(self, inbox: RDMAInbox, message: bytes | bytearray | memoryview) -> RDMAAction:
+        """Delivers a copy of up to 64 KiB after all else has landed, signals included, and not at all if any fails.
+
+        This process's messages reach an inbox in the order of their submits. If it is full, the submit waits for room.
+        """
+        if not isinstance(inbox, RDMAInbox):
+            raise UnsupportedTypeError(f"expected an RDMAInbox, not {type(inbox).__name__}")
+        if not isinstance(message, (bytes, bytearray, memoryview)):
+            raise UnsupportedTypeError(f"a message is bytes, not {type(message).__name__}")
+        _batch.add(self, ("AddNotify", as_bytes(message)), inbox.to_bytes(), (0, 0, memoryview(b""), 0))
         return self
 
     def submit(self, *, timeout: float = 60) -> Future[None]:

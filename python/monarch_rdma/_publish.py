@@ -15,6 +15,7 @@ from ._buffer import RDMABuffer
 from ._errors import RDMATimeoutError, UnsupportedTypeError
 from ._future import Future, begin, seconds
 from ._handle import Handle
+from ._inbox import RDMAInbox
 from ._native import to_base64
 from ._signal import RDMASignal
 from ._state_dict import StateDictBuffer
@@ -23,6 +24,7 @@ from ._tensor import TensorBuffer
 _CLASSES: dict[str, type[Handle]] = {
     "buffer": RDMABuffer,
     "signal": RDMASignal,
+    "inbox": RDMAInbox,
     "tensor": TensorBuffer,
     "model": StateDictBuffer,
 }

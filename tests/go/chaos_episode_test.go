@@ -24,6 +24,7 @@ var episodes = []struct {
 	{"crowd for stages", (*chaos).crowdStages},
 	{"drop beside waits", (*chaos).dropBesideWaits},
 	{"huge failure", (*chaos).failHugely},
+	{"messages", (*chaos).sendMessages},
 }
 
 // askOf is ask for a method that uses a buffer, and so may complain if that buffer's owner has been killed.

@@ -56,7 +56,7 @@ func requireRest(t *testing.T, processes ...*process) {
 	}
 }
 
-// useEveryKindOfOperation has the holder transfer, time out, count, wait, and drop.
+// useEveryKindOfOperation has the holder transfer, time out, count, notify, wait, and drop.
 func useEveryKindOfOperation(t *testing.T, owner, holder *process) {
 	do := func(method string, step any) (o Outcome) {
 		holder.call(method, step, &o)
@@ -83,6 +83,10 @@ func useEveryKindOfOperation(t *testing.T, owner, holder *process) {
 	for _, kind := range []string{"add", "wait", "push", "pull"} {
 		require.Empty(t, do("Coordinate", HubStep{Hub: hub, Kind: kind, Timeout: patience}).Message, kind)
 	}
+	// A sender is left waiting for room in one inbox, and a receiver for a message in another.
+	inbox := owner.newInbox()
+	holder.call("FillAndWait", inbox, nil)
+	owner.call("AwaitMessage", owner.newInbox(), nil)
 }
 
 func TestNothingPollsAtRest(t *testing.T) {

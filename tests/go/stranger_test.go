@@ -117,6 +117,8 @@ func FuzzOwner(f *testing.F) {
 	f.Add(byte(wire.ControlService), (&wire.Message{Code: byte(wire.DropMethod), Body: anyKey.Append(nil)}).Append(nil))
 	for service, request := range map[wire.Service]wire.Message{
 		wire.CounterService: {Code: byte(wire.AtomicMethod), ID: 1, Body: (&wire.Atomics{All: []wire.Atomic{{Word: anyKey, Operand: 1}}}).Append(nil)},
+		wire.InboxService:   (&wire.Notice{Method: wire.NotifyMethod, Serial: wire.Serial{Number: 1}, Target: anyKey, Data: []byte("hello")}).Message(),
+		wire.ControlService: {Code: byte(wire.RoomMethod), Body: anyKey.Append(nil)},
 		wire.GateService:    {Code: byte(wire.RequestMethod), Body: (&wire.Wait{Counter: anyKey, Write: true}).Append(nil)},
 		wire.MappedService:  {Code: byte(wire.MapMethod), Body: anyKey.Append(nil)},
 		wire.StageService: {Code: byte(wire.UnpackMethod), Body: (&wire.Chunk{

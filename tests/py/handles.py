@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from monarch_rdma import RDMAAction, RDMABuffer, RDMASignal, StateDictBuffer, TensorBuffer, TensorShard
+from monarch_rdma import RDMAAction, RDMABuffer, RDMAInbox, RDMASignal, StateDictBuffer, TensorBuffer, TensorShard
 from support import read
 
 GRID = np.arange(60, dtype=np.int32).reshape(6, 10)
@@ -24,6 +24,7 @@ KINDS = {
     "empty tensor": (lambda: TensorBuffer(GRID[:0]), []),
     "read-only buffer": (lambda: RDMABuffer(bytearray(b"abc"), readonly=True), b"abc"),
     "signal": (lambda: signal_at(3), 3),
+    "inbox": (RDMAInbox, "takes messages"),
     "tensor": (lambda: TensorBuffer(GRID.copy().T), GRID.T.tolist()),
     "view": (lambda: TensorBuffer(GRID.copy())[1:4, 8:2:-2], GRID[1:4, 8:2:-2].tolist()),
     "empty view": (lambda: TensorBuffer(GRID.copy())[:2, 4:4], [[], []]),
@@ -46,6 +47,8 @@ def contents(handle):
         return read(handle)
     if isinstance(handle, RDMASignal):
         return handle.wait(0).get()
+    if isinstance(handle, RDMAInbox):
+        return RDMAAction().notify(handle, b"").submit().get() or "takes messages"
     if isinstance(handle, TensorBuffer):
         return handle.read().get().tolist()
     version, state = handle.read().get()

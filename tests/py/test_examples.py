@@ -37,14 +37,14 @@ def test_every_example_has_a_test():
     ("versions", "shown"),
     [
         (example("reshard.py"), "reader 3 has its 2097152 bytes, and moved 2097152"),
-        (example("kv_cache.py"), "no other page has changed"),
+        (example("kv_cache.py"), "no other page has changed|24 requests gave one process's tokens"),
         (example("replay_buffer.py"), "1000 experiences from 4 actors, each exactly once"),
     ],
     ids=["reshard.py", "kv_cache.py", "replay_buffer.py"],
 )
 def test_example(route, versions, shown):
     for path in versions():
-        assert shown in run(sys.executable, path, env=environment(route)).stdout
+        assert re.search(shown, run(sys.executable, path, env=environment(route)).stdout)
 
 
 @needs("transformers")

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 from handles import GRID, KINDS, contents, make
-from monarch_rdma import RDMABuffer, RDMASignal, StateDictBuffer, TensorBuffer, UnsupportedTypeError
+from monarch_rdma import RDMABuffer, RDMAInbox, RDMASignal, StateDictBuffer, TensorBuffer, UnsupportedTypeError
 
-CLASSES = RDMABuffer, RDMASignal, TensorBuffer, StateDictBuffer
+CLASSES = RDMABuffer, RDMAInbox, RDMASignal, TensorBuffer, StateDictBuffer
 each_kind = pytest.mark.parametrize("kind", KINDS)
-each_format = pytest.mark.parametrize("kind", ["slice", "signal", "view", "merged model", "model with values"])
+FORMATS = ["slice", "signal", "view", "merged model", "model with values"]
+each_format = pytest.mark.parametrize("kind", [*FORMATS, "inbox"])
 
 
 def flipped(data, bit):
@@ -73,7 +74,7 @@ def data_bits(pickled):
 
 
 @pytest.mark.host_only
-@each_format
+@pytest.mark.parametrize("kind", FORMATS)  # the data of an inbox's pickle is its bytes, and pickle's own names
 def test_pickle_with_any_bit_of_its_data_flipped_is_refused_or_is_the_same_handle(kind):
     pickled, refused = pickle.dumps(handle := KINDS[kind][0](), 3), 0
     for bit in data_bits(pickled):

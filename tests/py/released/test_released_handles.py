@@ -292,6 +292,25 @@ def test_released_holder_asks_for_an_upgrade_for_a_state_with_plain_values(peers
         released("pickle.loads(pickled)", pickled=pickled)
 
 
+def test_released_holder_asks_for_an_upgrade_for_an_inbox(peers):
+    released, owner, *_ = peers
+    handle = owner("inbox = RDMAInbox(); inbox.to_bytes()")
+    with pytest.raises(ValueError, match="upgrade monarch_rdma"):
+        released("RDMABuffer.from_bytes(handle)", handle=handle)
+    for protocol in PROTOCOLS:
+        with pytest.raises(ValueError, match="upgrade monarch_rdma"):
+            released("pickle.loads(pickled)", pickled=owner(f"pickle.dumps(inbox, {protocol})"))
+
+
+def test_message_follows_a_write_to_a_released_owner(peers):
+    released, receiver, sender, _ = peers
+    buffer, inbox = released.expose(1000), receiver("inbox = RDMAInbox(); inbox")
+    for seed in (2, 3):
+        source = "RDMAAction().write_remote(buffer, pattern(1000, seed)).notify(inbox, b'landed').submit().get()"
+        sender(source, buffer=buffer, inbox=inbox, seed=seed)
+        assert (receiver("inbox.receive().get()"), released.holds(pattern(1000, seed))) == (b"landed", True)
+
+
 # Importing torch takes seconds, and changes nothing on the wire, so these run on the plain routes alone.
 plain_routes = pytest.mark.parametrize("peers", ROUTES, indirect=True)
 

@@ -148,6 +148,24 @@ def test_atomics_answer_a_repeated_request_without_applying_it(owner, connect):
     assert owner("data") == b"ABCDEFGH"
 
 
+@pytest.mark.parametrize("release", [None], ids=["today"], indirect=True)
+def test_inbox_takes_a_repeated_message_once_and_says_when_it_has_room(owner, connect):
+    handle = owner("inbox = RDMAInbox(); inbox.to_bytes()")
+    messages, control = connect(handle, "0d"), connect(handle, "01")
+    for number, data in [("01", "6162"), ("01", "6162"), ("03", "6364"), ("02", "6566")]:
+        messages.ask(
+            f"15 000000 3b000000 {number}00000000000000 {HOLDER} RANGE 00 {data}",
+            f"00 000000 00000000 {number}00000000000000",
+        )
+    assert owner("[inbox.receive().get() for _ in range(2)], inbox.receive().done()") == ([b"ab", b"cd"], False)
+    owner("for _ in range(1024): RDMAAction().notify(inbox, b'').submit().get()")
+    messages.ask(f"15 000000 39000000 0400000000000000 {HOLDER} RANGE 00", "0b 000000 00000000 0400000000000000")
+    control.send("14 000000 28000000 0100000000000000 RANGE")
+    owner("inbox.receive().get()")
+    control.expect("00 000000 00000000 0100000000000000")
+    messages.ask(f"15 000000 39000000 0400000000000000 {HOLDER} RANGE 01", "00 000000 00000000 0400000000000000")
+
+
 def test_stage_packs_and_unpacks_a_block_that_tcp_frames_move(owner, connect):
     stage, tcp = connect(handle := expose(owner), "06"), connect(handle, "03")
     stage.expect("00 000000 28000000")

@@ -1,0 +1,63 @@
+package wire
+
+import (
+	"fmt"
+	"strings"
+)
+
+// The methods of inboxes.
+const (
+	RoomMethod   Method = 20 // control: an inbox's Range, answered by nothing once it has room
+	NotifyMethod Method = 21 // inbox service: a Notice, answered by nothing
+)
+
+// Limits on a Notice.
+const (
+	MaxMessage    = 64 << 10
+	MaxNoticeBody = len(HolderID{}) + RangeSize + 1 + MaxMessage
+)
+
+// inboxExtension marks an inbox's handle. It is required, so that a release without
+// inboxes does not take one for a buffer.
+const (
+	inboxExtension = "\x01\x05" + inboxName + "\x00\x00"
+	inboxName      = "inbox"
+)
+
+// AnnounceInbox marks a handle that has no extensions.
+func (h *Handle) AnnounceInbox() { h.extensions = inboxExtension }
+
+// IsInbox reports whether a handle is so marked.
+func (h *Handle) IsInbox() bool { return strings.HasPrefix(h.extensions, inboxExtension) }
+
+// Serial names a notice, so that its owner can tell a repeat. A sender's numbers rise from
+// one, and it has one notice under way at a time.
+type Serial struct {
+	Sender HolderID
+	Number uint64
+}
+
+// Notice is a request that takes effect once, however often it is sent.
+type Notice struct {
+	Method Method
+	Serial
+	Target Range
+	Waited bool // the owner has just told its sender of room
+	Data   []byte
+}
+
+// Message encodes the notice.
+func (n *Notice) Message() Message {
+	body := append(make([]byte, 0, MaxNoticeBody-MaxMessage+len(n.Data)), n.Sender[:]...)
+	return Message{uint8(n.Method), n.Number, append(append(n.Target.Append(body), flag(n.Waited)), n.Data...)}
+}
+
+// ParseNotice decodes a notice, whose Data is part of the message's body.
+func ParseNotice(m Message) (Notice, error) {
+	r := reader{rest: m.Body}
+	n := Notice{Method(m.Code), Serial{HolderID(r.bytes(16)), m.ID}, ParseRange(r.bytes(RangeSize)), r.u8() != 0, nil}
+	if n.Data = r.rest; r.short || n.Number == 0 || len(n.Data) > MaxMessage {
+		return Notice{}, fmt.Errorf("%w: a notice of %d bytes with number %d", ErrProtocol, len(m.Body), m.ID)
+	}
+	return n, nil
+}
