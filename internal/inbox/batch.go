@@ -3,6 +3,7 @@ package inbox
 import (
 	"context"
 	"fmt"
+	"slices"
 
 	"monarch_rdma/internal/fault"
 	"monarch_rdma/internal/transfer"
@@ -63,6 +64,11 @@ func (b *Batch) Enqueue() Run {
 		run[i] = queued{g, g.client.enqueue(g.inbox.ID)}
 	}
 	return run
+}
+
+// MayGo reports whether no earlier run is left to wait for.
+func (r Run) MayGo() bool {
+	return !slices.ContainsFunc(r, func(q queued) bool { return !q.place.isFirst() })
 }
 
 // Leave lets later runs go on, once this one will send no more.

@@ -55,6 +55,13 @@ type entry struct {
 	when   time.Time
 }
 
+// Has reports whether a serial, or a later one of its sender, has taken effect.
+func (r *Record) Has(serial wire.Serial) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return serial.Number <= r.last[serial.Sender].number
+}
+
 // Do calls apply, unless that has succeeded for this serial or a later one of its sender.
 // Only a success is remembered, so a peer with no key cannot fill the record.
 func (r *Record) Do(serial wire.Serial, apply func() wire.Status) wire.Status {

@@ -28,6 +28,8 @@ func (r *Run) launch(g group, c route.Choice, retries int, chosen wire.Routes, c
 	a := &r.first
 	if a.taken.Swap(true) {
 		a = new(attempt)
+	} else {
+		a.job.Rider = r.Rider
 	}
 	a.run, a.key, a.choice, a.route, a.conn = r, g.groupKey, c, chosen, conn
 	job := &a.job
@@ -114,13 +116,15 @@ func (a *attempt) recover(failed map[*transport.Op]transport.Failure) (failures 
 		switch {
 		case f.Err == nil:
 			continue
+		case a.job.Rider.InDoubt(): // without it, the write might land again after it
 		case errors.Is(f.Err, errInterrupted):
 			next = &again
 		case errors.Is(f.Err, transport.ErrAgain):
 			next, retries = &again, a.job.Retries+1
 		case fault.KindOf(f.Err) == fault.Unavailable:
 			next, unavailable = &elsewhere, f.Err
-		default:
+		}
+		if next == nil {
 			failure := a.describe(op.Index, f.Err, described)
 			failures = append(failures, failure)
 			r.Tracker.settle(op.Index, op.Remote.Size, failure.Err)

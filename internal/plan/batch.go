@@ -111,6 +111,11 @@ func (b *Batch) Snapshot() Batch {
 	return Batch{first: b.first, others: slices.Clone(b.others), staged: b.staged, size: b.size}
 }
 
+// OnlyWritesTo reports whether the batch is one job of writes to that owner.
+func (b *Batch) OnlyWritesTo(owner *Owner) bool {
+	return b.first.owner == owner && b.first.kind == wire.Write && len(b.others) == 0 && len(b.staged) == 0
+}
+
 // Try is [Owner.Try] for a batch of one contiguous block. It reports false for any other.
 func (b *Batch) Try() bool {
 	g := &b.first

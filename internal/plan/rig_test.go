@@ -40,7 +40,7 @@ const routes = wire.Memory | wire.TCP
 
 func newRig(t *testing.T) *rig {
 	r := &rig{t: t, regions: region.NewTable(), byHand: make(chan *transport.Job, 8), ended: map[int]error{}}
-	server := tcp.NewServer(r.regions, wire.TCP, func() bool { return true })
+	server := tcp.NewServer(r.regions, wire.TCP, func() bool { return true }, nil)
 	r.regions.Export(server)
 	var err error
 	r.listener, err = link.Listen(link.Binding{Host: "127.0.0.1"}, map[wire.Service]link.Service{

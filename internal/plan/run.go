@@ -15,6 +15,8 @@ import (
 type Run struct {
 	// Tracker, if not nil, follows each block. It has to be set before Start.
 	Tracker *Tracker
+	// Rider, if not nil, is offered to the route of a batch that [Batch.OnlyWritesTo] its owner.
+	Rider *transport.Rider
 
 	transfer *transfer.Transfer
 	first    attempt // room for the usual case, which so allocates nothing

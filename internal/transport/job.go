@@ -61,6 +61,7 @@ type Job struct {
 	Ops      []Op   // at least one; shared, and never written
 	Size     uint64 // bytes in all
 	Retries  int    // how often these operations have met ErrAgain
+	Rider    *Rider // or nil
 	Observer Observer
 	Carrier  any // for the transport's own use
 	// Progress, if not nil, goes up by the size of each piece that arrives.

@@ -5,10 +5,11 @@ import (
 	"strings"
 )
 
-// The methods of inboxes.
+// The methods of inboxes and notices.
 const (
 	RoomMethod   Method = 20 // control: an inbox's Range, answered by nothing once it has room
 	NotifyMethod Method = 21 // inbox service: a Notice, answered by nothing
+	SignalMethod Method = 22 // only in a frame: a Notice whose data is the value to add
 )
 
 // Limits on a Notice.
@@ -29,6 +30,15 @@ func (h *Handle) AnnounceInbox() { h.extensions = inboxExtension }
 
 // IsInbox reports whether a handle is so marked.
 func (h *Handle) IsInbox() bool { return strings.HasPrefix(h.extensions, inboxExtension) }
+
+// noticesExtension marks a signal whose owner takes notices in frames, as an inbox's always does.
+const noticesExtension = "\x00\x07notices\x00\x00"
+
+// AnnounceNotices marks a handle that has no extensions.
+func (h *Handle) AnnounceNotices() { h.extensions = noticesExtension }
+
+// TakesNotices reports whether a handle is so marked.
+func (h *Handle) TakesNotices() bool { return strings.HasPrefix(h.extensions, noticesExtension) }
 
 // Serial names a notice, so that its owner can tell a repeat. A sender's numbers rise from
 // one, and it has one notice under way at a time.

@@ -31,6 +31,7 @@ type Action struct {
 	blocks           plan.Batch
 	atomics, signals atomics.Batch
 	messages         inbox.Batch
+	rider            *rider // if it has just one signal or message
 	marks            []*cuda.Mark
 	backings         *backings // for the operations that came without one
 	// unreported is the failure of an atomic that TryRun has applied. The next start returns it, and does not repeat that.
@@ -155,7 +156,7 @@ func (a *Action) start(begin func(*transfer.Transfer) error) (*Transfer, error) 
 	}
 	defer t.core.Detach()
 	work := snapshot{a.blocks.Snapshot(), a.atomics.Snapshot(), a.manager.routes()}
-	a.planEnding(&t.core, work.allowed)
+	a.planEnding(t, work.allowed)
 	if marks := a.pendingMarks(); len(marks) > 0 || !a.idle() {
 		a.enqueue(t, work, marks)
 		a.mu.Unlock()

@@ -40,7 +40,9 @@ func (a *Action) Notify(inbox Buffer, message []byte) error {
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.messages.Add(a.manager.link(inbox.handle.Owner).messages, &inbox.handle.Range, append([]byte{}, message...), a.count)
+	link, message := a.manager.link(inbox.handle.Owner), append([]byte{}, message...)
+	a.offerRider(link, wire.NotifyMethod, &inbox.handle, message)
+	a.messages.Add(link.messages, &inbox.handle.Range, message, a.count)
 	a.count++
 	return nil
 }

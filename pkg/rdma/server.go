@@ -27,7 +27,6 @@ type server struct {
 	listener *link.Listener
 	counters *counter.Server
 	inboxes  *inbox.Server
-	notices  once.Record
 	stages   *stage.Server
 	models   *session.Server
 	blocks   *replica.Server
@@ -59,7 +58,8 @@ func (m *Manager) serve() (*server, error) {
 
 	s := &server{regions: region.NewTable()}
 	s.counters = counter.NewServer(s.regions)
-	s.inboxes = inbox.NewServer(s.regions, &s.notices)
+	notices := noticeServer{new(once.Record), s}
+	s.inboxes = inbox.NewServer(s.regions, notices.Record)
 	s.models = session.NewServer(s.regions, s.counters)
 	s.blocks = replica.NewServer(s.regions, func() bool { return m.routes()&wire.TCP != 0 }, m.log)
 	s.stages = stage.NewServer(s.regions, func() wire.Routes { return s.routes & m.routes() &^ (wire.Mapped | wire.IPC) })
@@ -80,8 +80,8 @@ func (m *Manager) serve() (*server, error) {
 	add(0, wire.InboxService, s.inboxes)
 	add(0, wire.ModelService, s.models)
 	add(0, wire.BlockService, s.blocks)
-	add(wire.TCP, wire.TCPService, tcp.NewServer(s.regions, wire.TCP, func() bool { return !m.settings.Load().DisableTCPFallback }))
-	add(wire.Relay, wire.RelayService, tcp.NewServer(s.regions, wire.Relay, func() bool { return true }))
+	add(wire.TCP, wire.TCPService, tcp.NewServer(s.regions, wire.TCP, func() bool { return !m.settings.Load().DisableTCPFallback }, notices))
+	add(wire.Relay, wire.RelayService, tcp.NewServer(s.regions, wire.Relay, func() bool { return true }, notices))
 	add(wire.Verbs, wire.VerbsService, verbs.NewServer(m.verbs, s.regions, func() bool { return m.routes()&wire.Verbs != 0 }))
 	add(wire.IPC, wire.IPCService, ipc.NewServer(s.regions))
 	memory, memoryErr := shm.NewServer()

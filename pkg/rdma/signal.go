@@ -13,7 +13,11 @@ import (
 // NewSignal returns a counter in this process, from zero. It travels and is
 // dropped like any buffer. See [Action.Signal] and [Manager.Wait].
 func (m *Manager) NewSignal() (Buffer, error) {
-	return m.Expose(counter.NewWord(), func(e *exposure) { e.access = wire.Countable | wire.Droppable })
+	b, err := m.Expose(counter.NewWord(), func(e *exposure) { e.access = wire.Countable | wire.Droppable })
+	if err == nil {
+		b.handle.AnnounceNotices()
+	}
+	return b, err
 }
 
 // Signal adds to a signal after every other operation of the action has landed,
@@ -24,7 +28,11 @@ func (a *Action) Signal(signal Buffer, add int64) error {
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.signals.Add(a.manager.link(signal.handle.Owner).atomics, &signal.handle, atomics.Op{Atomic: wire.Atomic{Operand: add}, Index: a.count})
+	link := a.manager.link(signal.handle.Owner)
+	if a.rider = nil; signal.handle.TakesNotices() {
+		a.offerRider(link, wire.SignalMethod, &signal.handle, wire.AppendValue(nil, add))
+	}
+	a.signals.Add(link.atomics, &signal.handle, atomics.Op{Atomic: wire.Atomic{Operand: add}, Index: a.count})
 	a.count++
 	return nil
 }

@@ -153,7 +153,6 @@ func (c *conn) Cancel(job *transport.Job) {
 	defer c.unlock()
 	p := c.poolOf(job)
 	p.queue.Remove(job)
-	c.dropUnwanted(p)
 	for _, l := range slices.Clone(p.lanes) {
 		if slices.ContainsFunc(l.frames, func(f *frame) bool { return f.job == job }) {
 			l.kill()
@@ -185,7 +184,7 @@ func (c *conn) Close() {
 
 // pump gives waiting work to lanes that have room, and dials those missing.
 func (c *conn) pump(p *pool) {
-	if p.idle() {
+	if c.dropUnwanted(p); p.idle() {
 		return
 	}
 	options, streams := c.options(), 1
@@ -247,6 +246,9 @@ func (p *pool) nextFrame(streams int, limit uint64) *frame {
 	}
 	if f.pieces = p.queue.Cut(f.job, f.pieces[:0], chunk, wire.MaxRanges); len(f.pieces) == 0 {
 		return nil
+	}
+	if f.job.Rider != nil && f.isWholeJob() {
+		f.rider, f.job.Rider.Unanswered = f.job.Rider, time.Now()
 	}
 	return f
 }

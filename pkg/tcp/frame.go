@@ -3,11 +3,13 @@ package tcp
 import (
 	"bytes"
 	"errors"
+	"slices"
 	"sync"
 	"time"
 
 	"monarch_rdma/internal/fault"
 	"monarch_rdma/internal/link"
+	"monarch_rdma/internal/once"
 	"monarch_rdma/internal/sock"
 	"monarch_rdma/internal/transport"
 	"monarch_rdma/internal/wire"
@@ -17,6 +19,7 @@ import (
 type frame struct {
 	job    *transport.Job
 	pieces []transport.Piece
+	rider  *transport.Rider // or nil
 	size   uint64
 	lone   bool // nothing else was under way, so its waiter is likely to come for it
 
@@ -38,20 +41,33 @@ var frames = sync.Pool{New: func() any { return new(frame) }}
 // errBadReply ends a frame for good: an owner that sends one would do so again.
 var errBadReply = fault.Errorf(fault.Failed, "%w: the owner's reply does not match the request", wire.ErrProtocol)
 
+var errForgotten = fault.Errorf(fault.Unreachable, "lost touch with the owner, which may or may not have the write and its signal or message")
+
 // settle hands the pieces back to their job, and recycles the frame.
 func (f *frame) settle() {
 	job := f.job
 	f.vector.Reset()
 	job.Settle(f.pieces)
 	clear(f.pieces)
-	f.job = nil
+	f.job, f.rider = nil, nil
 	frames.Put(f)
+}
+
+func (f *frame) isWholeJob() bool {
+	size := uint64(0)
+	for i := range f.pieces {
+		size += f.pieces[i].Size
+	}
+	return size == f.job.Size && len(f.pieces) == len(f.job.Ops)
 }
 
 // encode readies the request, from its first byte. A piece that has already
 // failed asks for nothing.
 func (f *frame) encode(epoch, sequence uint64) {
-	f.request = wire.Header{Kind: f.job.Kind, Count: len(f.pieces), Epoch: epoch, Sequence: sequence}.Append(f.request[:0])
+	if f.rider != nil && slices.ContainsFunc(f.pieces, func(p transport.Piece) bool { return p.Err != nil }) {
+		f.rider.Method = 0 // the owner then refuses it, but still knows the frame for a repeat
+	}
+	f.request = wire.Header{Kind: f.job.Kind, Notice: f.rider != nil, Count: len(f.pieces), Epoch: epoch, Sequence: sequence}.Append(f.request[:0])
 	f.size, f.phase = 0, unread
 	for i := range f.pieces {
 		piece := &f.pieces[i]
@@ -61,6 +77,10 @@ func (f *frame) encode(epoch, sequence uint64) {
 		remote := piece.Remote()
 		f.request = remote.Append(f.request)
 		f.size += piece.Size
+	}
+	if f.rider != nil {
+		notice := f.rider.Message()
+		f.request = notice.Append(f.request)
 	}
 	f.vector.Reset()
 	f.vector.Add(f.request)
@@ -83,9 +103,17 @@ func (f *frame) send(stream *link.Stream) error {
 	return err
 }
 
+// headSize is that of the reply up to its payload: a header, and a status for each piece and any rider.
+func (f *frame) headSize() int {
+	if f.rider != nil {
+		return wire.HeaderSize + len(f.pieces) + 1
+	}
+	return wire.HeaderSize + len(f.pieces)
+}
+
 // replySize is the size of a reply that refuses nothing, and no reply is longer.
 func (f *frame) replySize() int {
-	size := wire.HeaderSize + len(f.pieces)
+	size := f.headSize()
 	if f.job.Kind == wire.Read {
 		size += int(f.size) + len(f.pieces)
 	}
@@ -127,7 +155,7 @@ func (f *frame) receive(stream *link.Stream) error {
 
 func (f *frame) expectHead() {
 	if f.phase == unread {
-		f.reply, f.phase = resize(f.reply, wire.HeaderSize+len(f.pieces)), inHead
+		f.reply, f.phase = resize(f.reply, f.headSize()), inHead
 		f.vector.Reset()
 		f.vector.Add(f.reply)
 	}
@@ -140,7 +168,10 @@ func (f *frame) expectPayload() error {
 		transport.FailAll(f.pieces, errBadReply)
 		return errBadReply
 	}
-	if f.record(statuses); f.job.Kind == wire.Write {
+	if f.rider != nil {
+		f.rider.Unanswered, f.rider.Applied = time.Time{}, wire.Status(statuses[len(f.pieces)]) == wire.OK
+	}
+	if f.record(statuses[:len(f.pieces)]); f.job.Kind == wire.Write {
 		return nil
 	}
 	f.phase = inPayload
@@ -169,6 +200,8 @@ func (f *frame) record(statuses []byte) {
 func (f *frame) wanted() bool {
 	if cause := f.job.Cause(); cause != nil {
 		transport.FailAll(f.pieces, cause)
+	} else if f.rider != nil && !once.MayRepeat(f.rider.Unanswered) {
+		transport.FailAll(f.pieces, errForgotten)
 	}
 	for i := range f.pieces {
 		if f.pieces[i].Err == nil {

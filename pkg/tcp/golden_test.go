@@ -20,7 +20,7 @@ import (
 func TestOwnerSpeaksVersion1(t *testing.T) {
 	regions := region.NewTable()
 	listener, err := link.Listen(link.Binding{Host: "127.0.0.1"}, map[wire.Service]link.Service{
-		wire.TCPService: NewServer(regions, wire.TCP, func() bool { return true }).Service(),
+		wire.TCPService: NewServer(regions, wire.TCP, func() bool { return true }, nil).Service(),
 	})
 	require.NoError(t, err)
 	defer listener.Close()

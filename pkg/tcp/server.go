@@ -5,6 +5,7 @@
 //	read:   header, ranges            ->  header, statuses, payload, statuses
 //	write:  header, ranges, payload   ->  header, statuses
 //
+// A write may have a notice before its payload, and its reply then has one more status.
 // A read's reply leaves out the ranges that were refused, and its last statuses
 // tell of memory that failed while it was being sent.
 //
@@ -40,14 +41,15 @@ type Server struct {
 	regions *region.Table
 	route   wire.Routes
 	allowed func() bool
+	notices Notices
 
 	mu       sync.Mutex
 	sessions map[*session]struct{}
 }
 
 // NewServer serves the regions by [wire.TCP] or [wire.Relay], for as long as allowed says so.
-func NewServer(regions *region.Table, route wire.Routes, allowed func() bool) *Server {
-	return &Server{regions: regions, route: route, allowed: allowed, sessions: map[*session]struct{}{}}
+func NewServer(regions *region.Table, route wire.Routes, allowed func() bool, notices Notices) *Server {
+	return &Server{regions: regions, route: route, allowed: allowed, notices: notices, sessions: map[*session]struct{}{}}
 }
 
 // Publish implements [region.Exporter].
@@ -120,17 +122,22 @@ type session struct {
 }
 
 func (s *session) answer(sequence uint64) error {
-	kind, err := s.readRequest(sequence)
+	header, err := s.readRequest(sequence)
 	if err != nil {
 		return err
 	}
 	s.stream.Busy()
 	defer s.release()
-	size := s.acquire(kind)
-	if kind == wire.Read {
-		err = s.sendPayload()
-	} else {
-		err = s.receivePayload()
+	var size uint64
+	switch {
+	case header.Notice:
+		size, err = s.answerWithNotice()
+	case header.Kind == wire.Read:
+		size, err = s.acquire(wire.Read), s.sendPayload()
+	default:
+		if size, err = s.acquire(wire.Write), s.receivePayload(); err == nil {
+			err = s.acknowledge()
+		}
 	}
 	s.release()
 	s.stream.Idle()
@@ -144,23 +151,22 @@ func (s *session) answer(sequence uint64) error {
 	return err
 }
 
-func (s *session) readRequest(sequence uint64) (wire.Kind, error) {
+func (s *session) readRequest(sequence uint64) (header wire.Header, err error) {
 	if err := s.receive(s.header[:]); err != nil {
-		return 0, err
+		return header, err
 	}
-	header, err := wire.ParseHeader(s.header[:])
-	if err != nil {
-		return 0, err
+	if header, err = wire.ParseHeader(s.header[:]); err != nil {
+		return header, err
 	}
 	if header.Epoch != s.stream.Epoch || header.Sequence != sequence {
-		return 0, fmt.Errorf("%w: a frame out of turn", wire.ErrProtocol)
+		return header, fmt.Errorf("%w: a frame out of turn", wire.ErrProtocol)
 	}
 	s.encoded = resize(s.encoded, header.Count*wire.RangeSize)
 	if err := s.receive(s.encoded); err != nil {
-		return 0, err
+		return header, err
 	}
 	s.ranges, err = wire.ParseRanges(s.ranges[:0], s.encoded)
-	return header.Kind, err
+	return header, err
 }
 
 func (s *session) receive(p []byte) error {
@@ -247,9 +253,12 @@ func (s *session) receivePayload() error {
 			s.after[part] = byte(wire.BadMemory)
 		}
 	})
-	if s.release(); err != nil {
-		return err
-	}
+	s.release()
+	return err
+}
+
+func (s *session) acknowledge() error {
+	s.vector.Reset()
 	s.vector.Add(s.header[:])
 	s.vector.Add(s.after)
 	return s.stream.Send(&s.vector)

@@ -114,6 +114,8 @@ func FuzzOwner(f *testing.F) {
 	copy(anyKey.Key[:], "the buffer's key")
 	f.Add(byte(wire.TCPService), anyKey.Append(wire.Header{Kind: wire.Read, Count: 1}.Append(nil)))
 	f.Add(byte(wire.TCPService), append(anyKey.Append(wire.Header{Kind: wire.Write, Count: 1}.Append(nil)), make([]byte, 100)...))
+	signal := (&wire.Notice{Method: wire.SignalMethod, Serial: wire.Serial{Number: 1}, Target: anyKey, Data: make([]byte, 8)}).Message()
+	f.Add(byte(wire.TCPService), append(signal.Append(anyKey.Append(wire.Header{Kind: wire.Write, Notice: true, Count: 1}.Append(nil))), make([]byte, 100)...))
 	f.Add(byte(wire.ControlService), (&wire.Message{Code: byte(wire.DropMethod), Body: anyKey.Append(nil)}).Append(nil))
 	for service, request := range map[wire.Service]wire.Message{
 		wire.CounterService: {Code: byte(wire.AtomicMethod), ID: 1, Body: (&wire.Atomics{All: []wire.Atomic{{Word: anyKey, Operand: 1}}}).Append(nil)},

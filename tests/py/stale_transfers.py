@@ -45,7 +45,7 @@ def make_replica_stale(method):
 
 
 class StaleAction:
-    """Its signals are always sent, or their waiters would hang."""
+    """Its signals and messages are always sent, or their waiters would hang."""
 
     def __init__(self):
         self.next, self.later = RDMAAction(), RDMAAction()
@@ -67,6 +67,11 @@ class StaleAction:
     def signal(self, signal):
         self.next.signal(signal)
         self.later.signal(signal)
+        return self
+
+    def notify(self, inbox, message):
+        self.next.notify(inbox, message)
+        self.later.notify(inbox, message)
         return self
 
     def submit(self):

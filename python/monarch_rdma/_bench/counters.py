@@ -1,17 +1,18 @@
-"""The cases about shared memory, atomics and signals."""
+"""The cases about shared memory, atomics, signals and messages."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Iterator
+from functools import partial
 from statistics import median
 
-from .. import RDMAAction, RDMASignal
+from .. import RDMAAction, RDMAInbox, RDMASignal
 from . import arrays
 from .ceilings import BULK
 from .overhead import beside_copy, per_read
 from .owner import kept, until_cleared
-from .results import Result, Run
+from .results import Result, Run, timed
 from .transfers import SMALL_CEILING, rate, whole
 
 
@@ -65,6 +66,16 @@ def _wake(count: int) -> list[float]:
     return times
 
 
+def _new_inbox() -> RDMAInbox:
+    inbox = kept["inbox"] = until_cleared(RDMAInbox())
+    return inbox
+
+
+def _receive(count: int) -> None:
+    for _ in range(count):
+        kept["inbox"].receive().get()
+
+
 def signalled(run: Run) -> Iterator[Result]:
     with run.on("tcp"):
         pair, count = run.pair("tcp", [8]), run.scaled(1000)
@@ -83,6 +94,20 @@ def signalled(run: Run) -> Iterator[Result]:
         result = Result("write and signal, to the waiter", "tcp", "us", 0, "<=", 3, SMALL_CEILING["tcp"])
         yield run.compare(result, to_waiter, lambda: run.ceilings.small("tcp", count) * 1e6)
         run.check(pair, lambda: action.submit().get())
+
+        def write() -> RDMAAction:
+            return RDMAAction().write_remote(pair.buffers[0], pair.local[0])
+
+        def per_submit(action: RDMAAction, messages: int = 0) -> float:
+            took = median(timed(lambda: action.submit().get()) for _ in range(count))
+            run.owner.call(_receive, messages)
+            return took * 1e6
+
+        inbox, alone = run.owner.call(_new_inbox), write()
+        for name, ending, messages in (("signal", action, 0), ("message", write().notify(inbox, b"landed"), count)):
+            result = Result(f"8 B write with a {name}", "tcp", "us", 0, "<=", 1.5, "the write alone")
+            yield run.compare(result, partial(per_submit, ending, messages), partial(per_submit, alone))
+            run.check(pair, partial(per_submit, ending, messages))
 
 
 ONCE = {"shared": shared, "signal": signalled}

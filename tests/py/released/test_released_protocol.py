@@ -166,6 +166,19 @@ def test_inbox_takes_a_repeated_message_once_and_says_when_it_has_room(owner, co
     messages.ask(f"15 000000 39000000 0400000000000000 {HOLDER} RANGE 01", "00 000000 00000000 0400000000000000")
 
 
+@pytest.mark.parametrize("release", [None], ids=["today"], indirect=True)
+def test_notice_in_a_write_is_applied_once_and_only_if_that_has_landed(owner, connect):
+    tcp, signal = connect(expose(owner), "03"), owner("signal = RDMASignal(); signal.to_bytes()")
+    assert signal[-15:-4] == b"\x00\x07notices\x00\x00"
+    key = tcp.handle[8:32].hex()
+    writes = [("01", "07", "2121", "02 02"), ("02", "01", "5859", "00 00"), ("02", "01", "2121", "00 00")]
+    for sequence, (number, offset, payload, statuses) in enumerate(writes):  # refused, new, and repeated
+        header = f"02010000 01000000 0000000000000000 0{sequence}00000000000000"
+        notice = f"16 000000 41000000 {number}00000000000000 {HOLDER} {signal[8:48].hex()} 00 0500000000000000"
+        tcp.ask(f"{header} {key} {offset}00000000000000 0200000000000000 {notice} {payload}", f"{header} {statuses}")
+    assert owner("data, signal.wait(0).get()") == (b"aXYdefgh", 5)
+
+
 def test_stage_packs_and_unpacks_a_block_that_tcp_frames_move(owner, connect):
     stage, tcp = connect(handle := expose(owner), "06"), connect(handle, "03")
     stage.expect("00 000000 28000000")
