@@ -3,6 +3,7 @@ package link
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"crypto/tls"
 	"errors"
 	"io"
@@ -15,6 +16,11 @@ import (
 
 // tlsHandshake is the first byte of a TLS connection.
 const tlsHandshake = 0x16
+
+// chunkSize is how much payload is encrypted, or decrypted, while it is in the core's cache.
+const chunkSize = 128 << 10
+
+var chunks = sync.Pool{New: func() any { return new([chunkSize]byte) }}
 
 // secure is TLS over a socket.
 type secure struct {
@@ -110,16 +116,13 @@ func (c *secure) Expect(time.Duration) int { return 0 }
 func (c *secure) Close() {}
 
 func (c *secure) Send(v *sock.Vector) error {
+	chunk := chunks.Get().(*[chunkSize]byte)
+	defer chunks.Put(chunk)
 	for !v.Done() {
+		n, fault := v.CopyTo(chunk[:])
 		c.wire.collect()
-		err := v.Gather(func(p []byte) error {
-			_, err := c.conn.Write(p)
-			return err
-		})
-		if err := c.wire.flush(); err != nil {
-			return err
-		}
-		if err != nil {
+		_, err := c.conn.Write(chunk[:n])
+		if err := cmp.Or(c.wire.flush(), err, fault); err != nil {
 			return err
 		}
 	}
@@ -128,15 +131,15 @@ func (c *secure) Send(v *sock.Vector) error {
 
 func (c *secure) Receive(v *sock.Vector) error {
 	if c.plain == nil { // only a stream that carries payload is worth buffering
-		c.wire.in = bufio.NewReaderSize(eager{c.wire.socket}, sock.BounceSize)
-		c.plain = bufio.NewReaderSize(c.conn, sock.BounceSize)
+		c.wire.in = bufio.NewReaderSize(eager{c.wire.socket}, chunkSize)
+		c.plain = bufio.NewReaderSize(c.conn, chunkSize)
 	}
 	for !v.Done() {
-		p, err := c.plain.Peek(v.Left(sock.BounceSize))
+		p, err := c.plain.Peek(v.Left(chunkSize))
 		if err != nil {
 			return err
 		}
-		n, err := v.Scatter(p)
+		n, err := v.CopyFrom(p, false)
 		if _, _ = c.plain.Discard(n); err != nil {
 			return err
 		}

@@ -53,7 +53,8 @@ func newRig(t *testing.T) *rig {
 
 	dialTCP := tcp.NewDialer(func() tcp.Options { return tcp.Options{MaxChunk: 1 << 20} })
 	router := &route.Router{
-		Allowed: func() wire.Routes { return routes },
+		Allowed:   func() wire.Routes { return routes },
+		HugePages: func() bool { return true },
 		Dialer: func(route wire.Routes, _ transport.GPUs) transport.Dialer {
 			return func(ctx context.Context, peer *link.Peer) (transport.Conn, error) {
 				if r.dialling != nil {

@@ -5,6 +5,7 @@ import (
 	"errors"
 
 	"monarch_rdma/internal/fault"
+	"monarch_rdma/internal/huge"
 	"monarch_rdma/internal/route"
 	"monarch_rdma/internal/transfer"
 	"monarch_rdma/internal/transport"
@@ -30,14 +31,23 @@ func (r *Run) Start(t *transfer.Transfer, b *Batch, allowed wire.Routes) {
 	t.Progress().Total.Add(int64(b.size))
 	r.Tracker.expect(b)
 	if len(b.first.ops) > 0 {
-		r.dispatch(b.first, route.Choice{Offers: b.first.offers, Allowed: allowed}, 0)
+		r.begin(b.first, allowed)
 	}
 	for _, g := range b.others {
-		r.dispatch(g, route.Choice{Offers: g.offers, Allowed: allowed}, 0)
+		r.begin(g, allowed)
 	}
 	for i := range b.staged {
 		r.stage(&b.staged[i])
 	}
+}
+
+func (r *Run) begin(g group, allowed wire.Routes) {
+	if g.size >= huge.MinSize && g.kind == wire.Read && g.routes.GPUs.Local == 0 && g.routes.Router.HugePages() {
+		for i := range g.ops {
+			huge.Expect(g.ops[i].Local)
+		}
+	}
+	r.dispatch(g, route.Choice{Offers: g.offers, Allowed: allowed}, 0)
 }
 
 // dispatch starts a group on its best route, and connects that in the background if need be.

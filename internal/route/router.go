@@ -26,6 +26,8 @@ type Router struct {
 	Dialer func(wire.Routes, transport.GPUs) transport.Dialer
 	Closed func() bool
 	Log    func(level slog.Level, message string, attrs ...slog.Attr)
+	// HugePages reports whether destinations may be given those.
+	HugePages func() bool
 
 	Verbs         *verbs.Host
 	VerbsOptions  func() *verbs.Options // the same pointer until they change

@@ -46,6 +46,17 @@ func (v *Vector) Done() bool {
 	return v.next == len(v.parts)
 }
 
+// Left returns how many bytes have yet to move, or limit if that is less.
+func (v *Vector) Left(limit int) int {
+	left := uint64(0)
+	for _, part := range v.parts[v.next:] {
+		if left += part.Len; left >= uint64(limit) {
+			return limit
+		}
+	}
+	return int(left)
+}
+
 // Skip passes over the part that faulted. It returns the part's index, and how
 // many of its bytes the stream still expects.
 func (v *Vector) Skip() (index, left int) {

@@ -30,9 +30,12 @@ func (m *Manager) wireRoutes() {
 		return betweenHosts[route]
 	}
 	r.Allowed, r.Closed, r.Log = m.routes, m.transfers.Closed, m.logWith
+	r.HugePages = m.hugePages
 	r.Verbs, r.VerbsOptions = m.verbs, m.verbsOptions.Load
 	r.VerbsDisabled = func() bool { return m.settings.Load().DisableIbverbs }
 }
+
+func (m *Manager) hugePages() bool { return !m.settings.Load().DisableHugePages }
 
 func (m *Manager) tcpOptions() tcp.Options {
 	s := m.settings.Load()

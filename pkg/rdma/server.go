@@ -84,7 +84,7 @@ func (m *Manager) serve() (*server, error) {
 	add(wire.Relay, wire.RelayService, tcp.NewServer(s.regions, wire.Relay, func() bool { return true }, notices))
 	add(wire.Verbs, wire.VerbsService, verbs.NewServer(m.verbs, s.regions, func() bool { return m.routes()&wire.Verbs != 0 }))
 	add(wire.IPC, wire.IPCService, ipc.NewServer(s.regions))
-	memory, memoryErr := shm.NewServer()
+	memory, memoryErr := shm.NewServer(m.hugePages)
 	if memoryErr == nil {
 		add(wire.Memory, wire.MemoryService, memory)
 		s.closers = append(s.closers, memory.Close)

@@ -23,6 +23,7 @@ type Settings struct {
 	DisableMemoryTransport bool // rdma_disable_memory_transport
 	DisableIbverbs         bool // rdma_disable_ibverbs
 	DisableTCPFallback     bool // the opposite of rdma_allow_tcp_fallback
+	DisableHugePages       bool // rdma_disable_huge_pages
 	MaxChunkSizeMB         int  // rdma_max_chunk_size_mb
 	TCPParallelism         int  // rdma_tcp_fallback_parallelism
 
@@ -66,6 +67,7 @@ var setters = map[string]func(s *Settings, text string) error{
 	},
 	"rdma_disable_memory_transport": boolean(func(s *Settings) *bool { return &s.DisableMemoryTransport }),
 	"rdma_disable_ibverbs":          boolean(func(s *Settings) *bool { return &s.DisableIbverbs }),
+	"rdma_disable_huge_pages":       boolean(func(s *Settings) *bool { return &s.DisableHugePages }),
 	"rdma_max_chunk_size_mb":        count(func(s *Settings) *int { return &s.MaxChunkSizeMB }),
 	"rdma_tcp_fallback_parallelism": count(func(s *Settings) *int { return &s.TCPParallelism }),
 	"rdma_host":                     text(func(s *Settings) *string { return &s.Host }),

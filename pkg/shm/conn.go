@@ -17,6 +17,7 @@ type conn struct {
 	pid    int
 	canary uintptr
 	secret [len(canary{}.secret)]byte
+	uses   uses
 }
 
 func (c *conn) Start(job *transport.Job) { c.start(job, c) }
@@ -82,8 +83,13 @@ func (c *conn) move(kind wire.Kind, call *call, todo []leased) error {
 }
 
 func (c *conn) moveByPid(kind wire.Kind, call *call, todo []leased) error {
-	for i := 0; kind == wire.Read && i < len(todo); i++ {
-		usermem.Populate(todo[i].Local())
+	for i := range todo {
+		if kind == wire.Read {
+			usermem.Populate(todo[i].Local())
+		}
+		if todo[i].entry.wantsHint.Load() != 0 {
+			c.uses.note(&todo[i], c.stream)
+		}
 	}
 	for len(todo) > 0 {
 		call.begin(kind, c.canary)

@@ -34,7 +34,9 @@ type entry struct {
 	size    uint64
 	key     wire.Key
 	access  uint64
-	_       [16]byte
+	// wantsHint is 1 while the owner would like to hear that the buffer is used again and again.
+	wantsHint atomic.Uint64
+	_         [8]byte
 }
 
 const (

@@ -11,8 +11,9 @@ import (
 // Two releases may map the same pages, so the layout is part of protocol version 1.
 func TestSharedLayoutMatchesVersion1(t *testing.T) {
 	var e entry
-	assert.Equal(t, []uintptr{0, 8, 16, 24, 40, 64}, []uintptr{
-		unsafe.Offsetof(e.id), unsafe.Offsetof(e.address), unsafe.Offsetof(e.size), unsafe.Offsetof(e.key), unsafe.Offsetof(e.access), unsafe.Sizeof(e),
+	assert.Equal(t, []uintptr{0, 8, 16, 24, 40, 48, 64}, []uintptr{
+		unsafe.Offsetof(e.id), unsafe.Offsetof(e.address), unsafe.Offsetof(e.size), unsafe.Offsetof(e.key), unsafe.Offsetof(e.access),
+		unsafe.Offsetof(e.wantsHint), unsafe.Sizeof(e),
 	})
 	b := new(board)
 	assert.Equal(t, []uintptr{0, 4096, 4, 4096, 65 * 4096}, []uintptr{

@@ -15,11 +15,12 @@ import (
 // Server is the owner's side for holders that may trace it.
 type Server struct {
 	*leases
-	canary *canary
+	canary    *canary
+	collapser collapser
 }
 
-// NewServer returns a server with an empty directory.
-func NewServer() (*Server, error) {
+// NewServer returns a server with an empty directory. hugePages says whether it may move buffers to those.
+func NewServer(hugePages func() bool) (*Server, error) {
 	l, err := newLeases()
 	if err != nil {
 		return nil, err
@@ -29,7 +30,7 @@ func NewServer() (*Server, error) {
 		l.directory.close()
 		return nil, err
 	}
-	return &Server{l, c}, nil
+	return &Server{l, c, collapser{allowed: hugePages, long: map[wire.BufferID]longBuffer{}}}, nil
 }
 
 // Close frees the server, once its regions are released and its streams ended.
@@ -48,18 +49,25 @@ func (s *Server) Publish(r *region.Region) error {
 		return fmt.Errorf("growing the table of buffers: %w", err)
 	}
 	e.address, e.size, e.key, e.access = uint64(transport.AddressOf(r.Data)), uint64(len(r.Data)), r.Key, uint64(r.Access)
+	s.collapser.add(r, e)
 	e.id.Store(uint64(r.ID))
 	return nil
 }
 
 // Revoke implements [region.Exporter].
-func (s *Server) Revoke(batch []*region.Revocation) { s.revoke(batch, wire.Memory) }
+func (s *Server) Revoke(batch []*region.Revocation) {
+	s.collapser.remove(batch)
+	s.revoke(batch, wire.Memory)
+}
 
 // Service admits holders.
 func (s *Server) Service() link.Service {
 	return link.Service{Eviction: link.Optional, Serve: func(stream *link.Stream) {
 		if stream.Unix && s.challenge(stream) {
-			s.admit(stream, stream.AwaitHangup)
+			s.admit(stream, func() {
+				s.collapser.listen(stream)
+				stream.AwaitHangup()
+			})
 		}
 	}}
 }

@@ -17,6 +17,7 @@ from . import (
     endurance,
     footprint,
     gpus,
+    huge_pages,
     models,
     owner,
     perftest,
@@ -32,7 +33,7 @@ from .results import Result, Run, table
 
 ROUTES = ("memory", "tcp")
 ON_EACH_ROUTE = transfers.CASES | models.ON_EACH_ROUTE | tensors.ON_EACH_ROUTE
-ON_EACH_ROUTE |= replicas.ON_EACH_ROUTE | snapshots.ON_EACH_ROUTE
+ON_EACH_ROUTE |= replicas.ON_EACH_ROUTE | snapshots.ON_EACH_ROUTE | huge_pages.ON_EACH_ROUTE
 ON_EACH_ROUTE |= footprint.ON_EACH_ROUTE | endurance.ON_EACH_ROUTE
 ON_EACH_ROUTE |= crowds.ON_EACH_ROUTE | {"sweep": sweep.sweep, "gpu": gpus.bulk}
 ONCE = footprint.ONCE | counters.ONCE | crowds.ONCE | endurance.ONCE | models.ONCE | scale.ONCE
@@ -68,7 +69,7 @@ def main(arguments: argparse.Namespace) -> int:
         results = list(sweep.connect(arguments.connect, arguments.quick))
     else:
         configure(rdma_host="127.0.0.1")
-        with owner.Owner() as second:
+        with owner.Owner(rdma_disable_huge_pages=True) as second:
             run = Run(second, Ceilings(second), arguments.quick)
             results = list(_measure(run, arguments.route or ROUTES, cases))
     _report(results, arguments)

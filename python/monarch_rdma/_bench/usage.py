@@ -23,6 +23,10 @@ def peak() -> int:
     return _status("VmHWM") * 1024
 
 
+def in_huge_pages() -> int:
+    return int(Path("/proc/self/smaps_rollup").read_text().partition("AnonHugePages:")[2].split()[0]) * 1024
+
+
 def reset_peak() -> int:
     Path("/proc/self/clear_refs").write_text("5")
     return peak()
