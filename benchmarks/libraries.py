@@ -10,6 +10,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+from . import network, sockets
+
 Move = Callable[[], object]
 Tensors = list[Any]
 
@@ -36,6 +38,7 @@ class Ours(Library):
     routes: ClassVar = {
         "host": {"MONARCH_RDMA_HOST": "127.0.0.1"},
         "tcp": {"MONARCH_RDMA_HOST": "127.0.0.1", "MONARCH_RDMA_DISABLE_MEMORY_TRANSPORT": "1"},
+        "veth": {"MONARCH_RDMA_DISABLE_MEMORY_TRANSPORT": "1"},
     }
     module = "monarch_rdma"
 
@@ -76,6 +79,7 @@ class Nixl(Library):
     routes: ClassVar = {
         "host": {"UCX_TLS": "sm,self,tcp", "UCX_NET_DEVICES": "lo", "UCX_MM_ERROR_HANDLING": "y"},
         "tcp": {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"},
+        "veth": {"UCX_TLS": "tcp", "UCX_NET_DEVICES": network.DEVICE},
     }
 
     def __init__(self) -> None:
@@ -126,7 +130,8 @@ class Mooncake(Library):
         from mooncake.engine import TransferEngine
 
         self.engine: Any = TransferEngine()
-        self._check(self.engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", ""))
+        self.host = network.own_address()
+        self._check(self.engine.initialize(self.host, "P2PHANDSHAKE", "tcp", ""))
         self.registered: list[int] = []
 
     @staticmethod
@@ -138,7 +143,7 @@ class Mooncake(Library):
         addresses = [tensor.data_ptr() for tensor in tensors]
         self._check(self.engine.batch_register_memory(addresses, [tensor.nbytes for tensor in tensors]))
         self.registered += addresses
-        return f"127.0.0.1:{self.engine.get_rpc_port()}", addresses
+        return f"{self.host}:{self.engine.get_rpc_port()}", addresses
 
     def withdraw(self) -> None:
         self._check(self.engine.batch_unregister_memory(self.registered))
@@ -154,7 +159,7 @@ class Gloo(Library):
     """It is two-sided, so the owner runs a thread for each holder, which is asked for each transfer."""
 
     distribution = "torch"
-    routes: ClassVar = {"tcp": {"GLOO_SOCKET_IFNAME": "lo"}}
+    routes: ClassVar = {"tcp": {"GLOO_SOCKET_IFNAME": "lo"}, "veth": {"GLOO_SOCKET_IFNAME": network.DEVICE}}
 
     def __init__(self) -> None:
         self.exposed: dict[int, Tensors] = {}
@@ -216,7 +221,7 @@ class Ray(Library):
     """Arrays go through the object store, and are copied out of it into the tensors."""
 
     distribution = "ray"
-    routes: ClassVar = {"host": {"RAY_USAGE_STATS_ENABLED": "0"}}
+    routes: ClassVar = {route: {"RAY_USAGE_STATS_ENABLED": "0"} for route in ("host", "veth")}
 
     def __init__(self) -> None:
         self.exposed: list[Tensors] = []
@@ -250,11 +255,32 @@ class Ray(Library):
         return lambda: self._copy(arrays, ray.get(owner.call.remote("library", "give", number)))
 
 
+class Sockets(Library):
+    """No library, but the ceiling for the others."""
+
+    routes: ClassVar = {"veth": {}}
+
+    def __init__(self) -> None:
+        self.clients: list[sockets.Client] = []
+
+    def expose(self, tensors: Tensors) -> Any:
+        return sockets.serve(tensors)
+
+    def withdraw(self) -> None:
+        while self.clients:
+            self.clients.pop().close()
+
+    def prepare(self, token: Any, tensors: Tensors, write: bool) -> Move:
+        self.clients.append(client := sockets.Client(token, tensors, write))
+        return client.move
+
+
 LIBRARIES: dict[str, type[Library]] = {
     "monarch_rdma": Ours,
     "nixl": Nixl,
     "mooncake": Mooncake,
     "gloo": Gloo,
     "ray": Ray,
-    "monarch": Monarch,  # last, since its turns are long enough for the machine's speed to change
+    "monarch": Monarch,
+    "sockets": Sockets,
 }

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import multiprocessing
+import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+from typing import Any, Final
 
 from monarch_rdma._bench import arrays
 from monarch_rdma._bench.crowds import meanwhile
 
+from . import network
 from .libraries import LIBRARIES, Move, Tensors
 
 Start = Callable[..., Callable[[], Any]]
 """Starts a method of a node, and returns what waits for its result."""
+_TRUST: Final = "trust_all_connections"
 
 
 class Node:
@@ -36,6 +40,7 @@ class Node:
     def allocate(self, sizes: list[int], seed: int) -> None:
         self._library.withdraw()
         self._kept.clear()
+        self._move = lambda: None
         self.add(sizes, seed)
 
     def add(self, sizes: list[int], seed: int) -> None:
@@ -46,6 +51,9 @@ class Node:
     def refill(self, seed: int) -> None:
         arrays.fill(self._tensors, seed)
 
+    def size(self) -> int:
+        return sum(tensor.nbytes for tensor in self._tensors)
+
     def checksum(self) -> int:
         return arrays.checksum(self._tensors)
 
@@ -55,9 +63,12 @@ class Node:
     def prepare(self, token: Any, write: bool) -> None:
         self._library.withdraw()
         self._move = self._library.prepare(token, self._tensors, write)
+
+    def prepare_and_read(self, token: Any) -> None:
+        self.prepare(token, False)
         self._move()
 
-    def repeat(self, seconds: float, least: int = 3) -> list[float]:
+    def repeat(self, seconds: float, least: int = 1) -> list[float]:
         took: list[float] = []
         clock, move, end = time.perf_counter, self._move, time.perf_counter() + seconds
         while len(took) < least or clock() < end:
@@ -78,6 +89,7 @@ class Node:
         self._move = self._library.prepare(token, fresh, False)
         self._move()
         took, self._tensors = time.perf_counter() - start, fresh
+        self._kept[:] = [fresh]
         return took
 
 
@@ -89,15 +101,17 @@ def _call(name: str, *arguments: Any) -> Any:
     return _node[0].call(*arguments)
 
 
-def _process(name: str) -> Start:
-    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+def _process(name: str, far: bool) -> Start:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch"])  # imported once for all of them
+    pool = ProcessPoolExecutor(1, context, network.become_owner if far else None)
     return lambda *arguments: pool.submit(_call, name, *arguments).result
 
 
-def _ray_actor(name: str) -> Start:
+def _ray_actor(name: str, far: bool) -> Start:
     import ray
 
-    actor: Any = ray.remote(Node).remote(name)
+    actor: Any = ray.remote(Node).options(num_cpus=0, resources={"far" if far else "near": 1}).remote(name)
 
     def start(*arguments: Any) -> Callable[[], Any]:
         result = actor.call.remote(*arguments)
@@ -106,12 +120,22 @@ def _ray_actor(name: str) -> Start:
     return start
 
 
-def _monarch_actor(name: str) -> Start:
+def _far_monarch_host() -> Any:
+    from monarch.actor import attach_to_workers
+
+    address = f"tcp://{network.OWNER}:22222"
+    loop = f"from monarch.actor import run_worker_loop_forever as run; run(address={address!r}, ca={_TRUST!r})"
+    subprocess.Popen(network.as_owner(sys.executable, "-c", loop))  # it ends with the pid namespace
+    return attach_to_workers(ca=_TRUST, workers=[address])
+
+
+def _monarch_actor(name: str, far: bool) -> Start:
     from monarch.actor import this_host
 
     from .monarch_node import MonarchNode
 
-    actor: Any = this_host().spawn_procs({"cpus": 1}).spawn("node", MonarchNode, name)
+    host = _far_monarch_host() if far else this_host()
+    actor: Any = host.spawn_procs({"cpus": 1}).spawn("node", MonarchNode, name)
 
     def start(*arguments: Any) -> Callable[[], Any]:
         # Its futures may be lazy, so a thread waits from the start.
@@ -128,14 +152,25 @@ def _monarch_actor(name: str) -> Start:
     return start
 
 
-def launcher(name: str, route: str) -> Callable[[], Start]:
-    if name == "ray":
-        import ray
+def _start_ray(two_hosts: bool) -> None:
+    import ray
 
-        ray.init(num_cpus=16, include_dashboard=False, object_store_memory=6 << 30)
+    store, address = 6 << 30, {"_node_ip_address": network.HOLDERS} if two_hosts else {}
+    start: Any = ray.init
+    head = start(resources={"near": 16}, include_dashboard=False, object_store_memory=store, **address)
+    if two_hosts:
+        command = [sys.executable, "-m", "ray.scripts.scripts", "start", f"--address={head['gcs_address']}"]
+        options = [f"--node-ip-address={network.OWNER}", f"--object-store-memory={store}", '--resources={"far": 1}']
+        subprocess.run(network.as_owner(*command, *options), check=True)
+
+
+def launcher(name: str, route: str) -> Callable[[bool], Start]:
+    """What it returns starts a node, and is told whether that is the owner."""
+    if name == "ray":
+        _start_ray(route == "veth")
     if name == "monarch" and route != "host":
         from monarch.actor import enable_transport
 
         enable_transport("tcp")
     make = {"ray": _ray_actor, "monarch": _monarch_actor}.get(name, _process)
-    return lambda: make(name)
+    return lambda owner: make(name, owner and route == "veth")

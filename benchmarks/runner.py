@@ -10,21 +10,18 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from typing import IO
 
 import psutil
 
-PATIENCE = 90  # seconds for one case
+PATIENCE = 90  # seconds for one step
+THAW = 0.01  # seconds before a step, for the timers that ran out while it was frozen
 _ISOLATE = ["unshare", "--net", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]
 _INSIDE = """
-import os, socket, subprocess, sys
-subprocess.run("ip link set lo up".split(), check=True)
-socket.sethostname("localhost")
-if sys.argv[1] == "monarch":  # it refuses a host name that stands for a loopback address
-    subprocess.run("ip address add 198.51.100.1 dev lo".split(), check=True)
-    socket.sethostname("198.51.100.1")
-if sys.argv[2] == "delay":
-    __import__("benchmarks.delay").delay.start()
+import subprocess, sys
+from benchmarks import network
+network.lay_out(*sys.argv[1:])
 subprocess.run([sys.executable, "-m", "benchmarks.turns", *sys.argv[1:]])
 """
 
@@ -34,14 +31,24 @@ class Runner:
         self._arguments, self._variables, self._log = (name, route), variables, log
         self._process: subprocess.Popen[str] | None = None
         self._stack = contextlib.ExitStack()
+        self._retried = ""  # the latest case that had its second try
 
-    def measure(self, case: str) -> float | str:
-        """Seconds, or why there are none. A library that has minded being frozen gets a second try."""
-        for _ in range(2 if self._process else 1):
-            outcome = self._ask(case)
-            if isinstance(outcome, float):
-                self._signal(signal.SIGSTOP)  # some spin when idle
-                break
+    def ask(self, step: str, case: str = "") -> float | str:
+        """Seconds, or why there are none. A library that has minded being frozen starts anew, once for each case."""
+        was_frozen = self._process is not None
+        outcome = self._step(step, case)
+        if isinstance(outcome, str) and was_frozen and step != "end" and self._retried != case:
+            print(f"{self._arguments[0]} starts anew, after: {outcome}", file=sys.stderr, flush=True)
+            self._retried, outcome = case, self._step("begin", case)
+            if step == "turn" and isinstance(outcome, float):
+                outcome = self._step(step, case)
+        return outcome
+
+    def _step(self, step: str, case: str) -> float | str:
+        outcome = self._ask(f"{step} {case}")
+        if isinstance(outcome, float):
+            self._signal(signal.SIGSTOP)  # some spin when idle
+        else:
             self.close()
         return outcome
 
@@ -49,12 +56,13 @@ class Runner:
         self._stack.close()
         self._process = None
 
-    def _ask(self, case: str) -> float | str:
+    def _ask(self, line: str) -> float | str:
         self._process = process = self._process or self._start()
         assert process.stdin and process.stdout
         self._signal(signal.SIGCONT)
+        time.sleep(THAW)
         with contextlib.suppress(BrokenPipeError):
-            os.write(process.stdin.fileno(), f"{case}\n".encode())
+            os.write(process.stdin.fileno(), f"{line}\n".encode())
         if not select.select([process.stdout], [], [], PATIENCE)[0]:
             return f"no result within {PATIENCE} s"
         outcome: float | str = json.loads(process.stdout.readline() or '"its process ended"')

@@ -1,6 +1,6 @@
-"""Measures each case that is named on standard input: `python -m benchmarks.turns LIBRARY ROUTE`.
+"""Takes the steps that standard input names: `python -m benchmarks.turns LIBRARY ROUTE`.
 
-Each answer is a line of JSON: the seconds, or why there are none.
+Each line is a step and a case. Each answer is a line of JSON: the seconds, or why there are none.
 """
 
 import json
@@ -17,9 +17,17 @@ def main(name: str, route: str) -> None:
     os.dup2(2, 1)  # libraries print
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     try:
-        measure = ucx.seconds if name == "ucx" else Cluster(name, route).measure
-        for case in asked:
-            print(json.dumps(measure(case.strip())), file=answers)
+        cluster = None if name == "ucx" else Cluster(name, route)
+        for line in asked:
+            step, _, case = line.strip().partition(" ")
+            seconds = 0.0
+            if step == "turn":
+                seconds = cluster.turn() if cluster else ucx.seconds(case, route)
+            elif cluster and step == "begin":
+                cluster.begin(case)
+            elif cluster and step == "end":
+                cluster.end()
+            print(json.dumps(seconds), file=answers)
     except Exception as error:
         traceback.print_exc()
         print(json.dumps(f"{type(error).__name__}: {error}".strip().splitlines()[0][:200]), file=answers)

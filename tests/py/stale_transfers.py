@@ -114,10 +114,17 @@ def peers_cases():
     from benchmarks import cases
 
     cases.SECONDS, cases.READERS, cases.SHARE, cases.gpt2_sizes = 0, 2, 4096, lambda: [4096] * 3
+    cases.WARM_MOVES, cases.WARM_BULK, cases.WARM_SMALL = 1, 0, 0
     cluster = cases.Cluster("monarch_rdma", "host")
-    for name, (_, measure) in cases.CASES.items():
-        if getattr(measure, "func", None) is not cases.plain or name.startswith("8 B"):  # the others differ in size
-            yield name, lambda name=name: cluster.measure(name)
+
+    def measure(name):
+        cluster.begin(name)
+        cluster.turn()
+        cluster.end()
+
+    for name, (_, prepare) in cases.CASES.items():
+        if getattr(prepare, "func", None) is not cases.plain or name.startswith("8 B"):  # the others differ in size
+            yield name, lambda name=name: measure(name)
 
 
 def main(benchmark):

@@ -63,6 +63,31 @@ def test_every_check_of_every_benchmark_case_notices_a_transfer_that_moves_nothi
     assert {case: set(checks) for case, checks in passed.items()} == {case: {False} for case in passed}
 
 
+def test_benchmark_of_peers_rotates_its_rounds_and_gives_the_spread_of_their_ratios(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks import report, rounds
+
+    turns = []
+
+    class Scripted:
+        def __init__(self, name, times, end=0.0):
+            self.name, self.times, self.end = name, iter(times), end
+
+        def ask(self, step, case):
+            if step != "turn":
+                return self.end if step == "end" else 0.0
+            turns.append(self.name[0])
+            return next(self.times) / 1e6
+
+    scripts = [("monarch_rdma", [1, 2, 4]), ("gloo", [3, 4, 2]), ("nixl", [20] * 3), ("ray", [20] * 3)]
+    row = rounds.measure({name: Scripted(name, times) for name, times in scripts}, "host", "8 B read", 3)
+    assert "".join(turns) == "mgnr" + "gnrm" + "nmg"  # both slow ones would stop early, but NIXL is the yardstick
+    row |= rounds.measure({"mooncake": Scripted("mooncake", [1], end="WRONG BYTES")}, "host", "8 B read", 1)
+    lines = list(report.table({"host": {name: {"8 B read": outcome} for name, outcome in row.items()}}))
+    assert lines[3].endswith("| failed | 2.00x gloo (0.50 to 3.00) | 10.00x nixl (5.00 to 20.00) |")
+    assert lines[-1] == "- mooncake, host, 8 B read: WRONG BYTES"
+
+
 def bench_replicas(host, *arguments, path=(), status=0):
     variables = environment(rdma_host=None)
     variables["PYTHONPATH"] = os.pathsep.join([*map(str, path), variables["PYTHONPATH"]])
