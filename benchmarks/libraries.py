@@ -56,6 +56,9 @@ class Ours(Library):
             self.buffers.pop().drop().get()
 
     def prepare(self, token: Any, tensors: Tensors, write: bool) -> Move:
+        if len(tensors) == 1:
+            start, only = token[0].write_from if write else token[0].read_into, tensors[0]
+            return lambda: start(only).get()
         action = self.api.RDMAAction()
         for buffer, tensor in zip(token, tensors, strict=True):
             action.write_remote(buffer, tensor) if write else action.read_remote(tensor, buffer)
@@ -66,12 +69,6 @@ class Monarch(Ours):
     distribution, module = "torchmonarch", "monarch.rdma"
     _fallback: ClassVar = {"MONARCH_RDMA_ALLOW_TCP_FALLBACK": "true", "MONARCH_RDMA_TCP_FALLBACK_PARALLELISM": "2"}
     routes: ClassVar = {"host": _fallback, "tcp": _fallback}  # nodes.py chooses its actors' transport
-
-    def prepare(self, token: Any, tensors: Tensors, write: bool) -> Move:
-        if len(tensors) > 1:
-            return super().prepare(token, tensors, write)
-        start = token[0].write_from if write else token[0].read_into
-        return lambda: start(tensors[0]).get()
 
 
 class Nixl(Library):
