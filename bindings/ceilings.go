@@ -17,6 +17,11 @@ func timed(f func() (time.Duration, error)) (int64, error) {
 	})
 }
 
+// CeilingCipher times encrypting and decrypting size bytes, on all cores.
+func CeilingCipher(size int64) (int64, error) {
+	return timed(func() (time.Duration, error) { return ceiling.Cipher(int(size), transport.Cores) })
+}
+
 // CeilingMemcpy is [ceiling.Memcpy].
 func CeilingMemcpy(to, from, size int64) (int64, error) {
 	return timed(func() (time.Duration, error) {

@@ -1,9 +1,6 @@
 package bindings
 
 import (
-	"sync/atomic"
-	"time"
-
 	"monarch_rdma/internal/panics"
 	"monarch_rdma/pkg/rdma"
 )
@@ -32,19 +29,11 @@ func NewAction() int64 { return objects.add(manager.NewAction()) }
 // Wait returns a ticket's state after waiting up to some seconds for its end. Zero seconds
 // say that no thread is going to wait for it.
 func Wait(id int64, seconds float64) int64 {
-	if seconds > 0 {
-		defer func() { lastWake.Store(int64(time.Since(loaded))) }()
-	}
 	return attend(id, func(o operation) { o.Poll(duration(seconds)) })
 }
 
 // Glance returns a ticket's state after [rdma.Transfer.Glance].
 func Glance(id int64) int64 { return attend(id, func(o operation) { o.Glance() }) }
-
-var (
-	loaded   = time.Now()
-	lastWake atomic.Int64
-)
 
 // WaitForEvents returns once there is something for [TakeEvents] or [NextReleased].
 func WaitForEvents() int64 {

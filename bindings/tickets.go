@@ -151,7 +151,3 @@ func Forget(id int64) (int64, error) {
 		return nil
 	})
 }
-
-// SinceWake returns the nanoseconds since [Wait] last returned. Right after it, that is how
-// long the GIL took to get back.
-func SinceWake() (int64, error) { return int64(time.Since(loaded)) - lastWake.Load(), nil }

@@ -7,23 +7,24 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <time.h>
 
 #include "core_go.h" // gopy's declarations
 
 // ---- The table of Go's functions
 
 #define GO_FUNCTIONS(X) \
-  X(Try) X(NewAction) X(Free) X(AddRead) X(AddWrite) X(Wait) X(Glance) X(WaitForEvents) X(NextReleased)
+  X(Try) X(Transfer) X(NewAction) X(Free) X(AddRead) X(AddWrite) X(Wait) X(Glance) X(WaitForEvents) X(NextReleased)
 
 static struct {
 #define DECLARE(name) __typeof__(bindings_##name) *name;
   GO_FUNCTIONS(DECLARE)
-  bool linked;
+  bool linked, listening; // the latter once a thread drains its events
   long forks;
   PyObject *binding; // of the package that has linked, with its encode, scan and explain
 } go;
 
-static void unlink_in_child(void) { go.linked = false, go.forks++; }
+static void unlink_in_child(void) { go.linked = go.listening = false, go.forks++; }
 
 static PyObject *not_linked(void) { return PyErr_Format(PyExc_RuntimeError, "monarch_rdma's core is not loaded in this process"); }
 
@@ -97,16 +98,34 @@ static PyObject *bind(PyObject *module, PyObject *function) {
 // The calls that wait let go of the GIL here, and not inside Go: at exit, Python ends a
 // thread wherever that tries to take the GIL back.
 
-static PyObject *wait_for_ticket(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-  if (!go.linked || count != 2) return not_linked();
-  long long ticket = PyLong_AsLongLong(args[0]), state;
-  double seconds = PyFloat_AsDouble(args[1]);
-  if (PyErr_Occurred()) return NULL;
-  if (seconds <= 0) return PyLong_FromLongLong(go.Wait(ticket, 0));
+enum { SUCCEEDED, PENDING, ENDED }; // the states of a ticket: see bindings/tickets.go
+
+static double now(void) {
+  struct timespec t;
+  clock_gettime(CLOCK_MONOTONIC, &t);
+  return t.tv_sec + t.tv_nsec / 1e9;
+}
+
+// Beside a busy thread, the GIL takes 5 ms to get back. For half a second after that has been
+// seen, a wait for a small transfer polls for a moment before it releases the GIL.
+static long long wait_in_go(long long ticket, double seconds) {
+  static double crowded_until;
+  long long state = now() < crowded_until ? go.Glance(ticket) : PENDING;
+  if (state != PENDING) return state;
   PyThreadState *thread = PyEval_SaveThread();
   state = go.Wait(ticket, seconds);
+  double woke = now();
   PyEval_RestoreThread(thread);
-  return PyLong_FromLongLong(state);
+  if (now() - woke > 0.002) crowded_until = now() + 0.5;
+  return state;
+}
+
+static PyObject *wait_for_ticket(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+  if (!go.linked || count != 2) return not_linked();
+  long long ticket = PyLong_AsLongLong(args[0]);
+  double seconds = PyFloat_AsDouble(args[1]);
+  if (PyErr_Occurred()) return NULL;
+  return PyLong_FromLongLong(seconds > 0 ? wait_in_go(ticket, seconds) : go.Wait(ticket, 0));
 }
 
 static PyObject *poll_briefly(PyObject *module, PyObject *ticket) {
@@ -155,10 +174,21 @@ static PyObject *address_of(PyObject *module, PyObject *view) {
 
 // ---- What the types have in common
 
-static struct { PyObject *buffer, *action, *future, *modules; bool naming_allocations; } known;
+static struct { PyObject *buffer, *action, *future, *modules, *tickets, *pending, *guard; bool naming_allocations; } known;
 
-static PyObject *use_future(PyObject *module, PyObject *type) {
-  known.future = Py_NewRef(type);
+static PyObject *use_futures(PyObject *module, PyObject *args) {
+  if (!PyArg_ParseTuple(args, "OOO!", &known.future, &known.tickets, &PyDict_Type, &known.pending)) return NULL;
+  Py_INCREF(args); // which keeps all three for good
+  Py_RETURN_NONE;
+}
+
+static PyObject *use_guard(PyObject *module, PyObject *function) {
+  known.guard = Py_NewRef(function);
+  Py_RETURN_NONE;
+}
+
+static PyObject *note_listening(PyObject *module, PyObject *unused) {
+  go.listening = true;
   Py_RETURN_NONE;
 }
 
@@ -197,7 +227,36 @@ typedef struct {
   PyObject *value, *error, *memory, *then;
 } Future;
 
+// insist calls a method, and once more if that raises. An end that this thread has seen is reported
+// to no other, so Ctrl-C must not keep it from being published.
+static bool insist(Future *self, PyObject *method) {
+  PyObject *result = PyObject_CallMethodObjArgs((PyObject *)self, method, NULL), *type, *error, *traceback;
+  if (result) return Py_DECREF(result), true;
+  PyErr_Fetch(&type, &error, &traceback);
+  Py_XDECREF(PyObject_CallMethodObjArgs((PyObject *)self, method, NULL));
+  PyErr_Restore(type, error, traceback);
+  return false;
+}
+
+// publish does as _settle in _future.py, which it leaves all but a plain success to.
+static bool publish(Future *self, long long ticket, long long state) {
+  if (state == PENDING) return true;
+  if (state == ENDED || (self->then && self->then != Py_None)) return insist(self, names.done);
+  Py_CLEAR(self->memory);
+  self->ticket = 0;
+  PyObject *key = PyLong_FromLongLong(ticket);
+  if (!key || PyDict_DelItem(known.pending, key)) PyErr_Clear();
+  Py_XDECREF(key);
+  PyObject *callbacks = PyObject_GetAttr((PyObject *)self, names._callbacks);
+  Py_XDECREF(callbacks);
+  return callbacks == Py_None || (callbacks && insist(self, names._call_back));
+}
+
 static PyObject *future_get(Future *self, PyObject *const *args, Py_ssize_t count, PyObject *keys) {
+  long long ticket = self->ticket;
+  if (ticket && !count && !keys && go.linked && (PyObject *)Py_TYPE((PyObject *)self) == known.future) {
+    if (!publish(self, ticket, wait_in_go(ticket, 0.05))) return NULL;
+  }
   if (!self->ticket && !self->error && !count && !keys) return Py_NewRef(self->value ? self->value : Py_None);
   return in_python(self, names._get, args, count, keys);
 }
@@ -273,29 +332,62 @@ static bool has_usual_arguments(PyObject *const *args, Py_ssize_t count, PyObjec
          (PyFloat_CheckExact(args[1]) || PyLong_CheckExact(args[1])) && (PyFloat_AsDouble(args[1]) > 0 || declined());
 }
 
-// try_now does a small transfer from this host at once, and returns whether it has. The GIL is
-// held from the checks to the end of the copy, so the tensor needs no guard.
-static bool try_now(PyObject *buffer, bool read, PyObject *const *args, Py_ssize_t count, PyObject *keys) {
-  char *handle;
-  Py_ssize_t size;
-  Tensor t;
-  if (!go.linked || !has_usual_arguments(args, count, keys) || PyDict_Contains(known.modules, names.telemetry)) return false;
-  if (!describe_flat(args[0], &t)) return false;
-  bool on_heap = is_on_heap(args[0], &t);
-  if ((!on_heap && PyErr_Occurred()) || !handle_of(buffer, &handle, &size)) return false;
-  bool done = go.Try(read, on_heap, (int64_t)handle, size, t.at.address, t.at.size);
-  if (done && read) mark_written(&t);
-  return done;
-}
-
 static PyObject *ended_future(void) { return PyType_GenericAlloc((PyTypeObject *)known.future, 0); }
 
+// start does as _transfer in _buffer.py. It returns NULL with no error set if Go has refused, and nothing has started.
+static PyObject *start(bool read, char *handle, Py_ssize_t size, PyObject *tensor, Tensor *t, double timeout) {
+  int collecting = PyGC_Disable(); // a finalizer could move the tensor
+  Future *future = keep_storage(tensor, &t->at) ? (Future *)ended_future() : NULL;
+  PyObject *key = future ? PyIter_Next(known.tickets) : NULL;
+  long long ticket = key ? PyLong_AsLongLong(key) : 0, state = PENDING;
+  if (key && !PyDict_SetItem(known.pending, key, (PyObject *)future)) {
+    future->ticket = ticket, future->memory = Py_NewRef(t->at.keeper);
+    state = go.Transfer(ticket, timeout, read, (int64_t)handle, size, t->at.address, t->at.size, 0, -1, 0);
+  }
+  if (PyErr_Occurred()) {
+    declined();
+    if (key && PyDict_DelItem(known.pending, key)) PyErr_Clear();
+    Py_CLEAR(future);
+  }
+  if (collecting) PyGC_Enable();
+  if (future && read) mark_written(t);
+  if (future && publish(future, ticket, state) && future->ticket) {
+    PyObject *guard = PyObject_CallFunction(known.guard, "OLL", t->at.keeper, t->at.address, t->at.size), *unused = guard;
+    if (guard && future->ticket) unused = future->memory, future->memory = guard;
+    Py_XDECREF(unused);
+  }
+  if (PyErr_Occurred()) Py_CLEAR(future);
+  Py_XDECREF(key), Py_XDECREF(t->at.keeper);
+  return (PyObject *)future;
+}
+
+// transfer returns NULL with no error set for a call that is not the usual one.
+static PyObject *transfer(PyObject *buffer, bool read, PyObject *const *args, Py_ssize_t count, PyObject *keys) {
+  char *handle;
+  Py_ssize_t size;
+  Tensor t = {0};
+  if (!go.linked || !has_usual_arguments(args, count, keys) || PyDict_Contains(known.modules, names.telemetry)) return NULL;
+  if (!describe_flat(args[0], &t)) return NULL;
+  bool on_heap = is_on_heap(args[0], &t);
+  if ((!on_heap && PyErr_Occurred()) || !handle_of(buffer, &handle, &size)) return NULL;
+  // A small copy on this host is made at once. The GIL is held until its end, so the tensor needs no guard.
+  if (go.Try(read, on_heap, (int64_t)handle, size, t.at.address, t.at.size)) {
+    if (read) mark_written(&t);
+    return ended_future();
+  }
+  double timeout = keys ? PyFloat_AsDouble(args[1]) : 60;
+  if (!go.listening || !known.guard || known.naming_allocations || timeout > 1e9) return NULL;
+  return start(read, handle, size, args[0], &t, timeout);
+}
+
 static PyObject *buffer_read_into(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keys) {
-  return try_now(self, true, args, count, keys) ? ended_future() : in_python(self, names._read_into, args, count, keys);
+  PyObject *future = transfer(self, true, args, count, keys);
+  return future ? future : in_python(self, names._read_into, args, count, keys);
 }
 
 static PyObject *buffer_write_from(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keys) {
-  return try_now(self, false, args, count, keys) ? ended_future() : in_python(self, names._write_from, args, count, keys);
+  PyObject *future = transfer(self, false, args, count, keys);
+  return future ? future : in_python(self, names._write_from, args, count, keys);
 }
 
 static void buffer_free(Buffer *self) {
@@ -506,7 +598,9 @@ PyMODINIT_FUNC PyInit__hot(void) {
       {"use_numpy", use_numpy, METH_O},
       {"use_stand_ins", use_stand_ins, METH_O},
       {"use_storages", use_storages, METH_VARARGS},
-      {"use_future", use_future, METH_O},
+      {"use_futures", use_futures, METH_VARARGS},
+      {"use_guard", use_guard, METH_O},
+      {"note_listening", note_listening, METH_NOARGS},
       {"name_allocations", name_allocations, METH_O},
       {"locate_flat", locate_flat, METH_O},
       {"locate_strided", locate_strided, METH_O},

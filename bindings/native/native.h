@@ -10,7 +10,7 @@
 #define NAMES(X) \
   X(_get) X(_read_into) X(_write_from) X(_read_remote) X(_write_remote) X(encode) X(scan) X(explain) X(timeout) \
   X(_enter) X(_exit) X(_abandon) X(__array_struct__) X(make_way) X(allocator) X(data_ptr) X(nbytes) X(is_shared) \
-  X(resizable) X(resize_) X(_swap_data_ptr_) X(_share_fd_cpu_) X(_share_filename_cpu_)
+  X(resizable) X(resize_) X(_swap_data_ptr_) X(_share_fd_cpu_) X(_share_filename_cpu_) X(done) X(_callbacks) X(_call_back)
 #define DECLARE_NAME(name) PyObject *name;
 extern struct Names { NAMES(DECLARE_NAME) PyObject *telemetry; } names;
 

@@ -121,11 +121,16 @@ const spinTime = 50 * time.Microsecond
 // bytes can be read without waiting.
 func (s *Socket) Expect(limit time.Duration) (n int) {
 	start := time.Now()
-	if !spin.Until(min(limit, spinTime), func() bool { return s.ready(unix.POLLIN, 0) }) {
-		if left := limit - time.Since(start); limit <= spinTime || left <= 0 || !s.ready(unix.POLLIN, left) {
-			return 0
-		}
+	if spin.Until(min(limit, spinTime), func() bool { n = s.unread(); return n > 0 }) {
+		return n
 	}
+	if left := limit - time.Since(start); limit <= spinTime || left <= 0 || !s.ready(unix.POLLIN, left) {
+		return 0
+	}
+	return s.unread()
+}
+
+func (s *Socket) unread() (n int) {
 	_ = s.use(func(fd int) (err error) {
 		n, err = unix.IoctlGetInt(fd, unix.SIOCINQ)
 		return err

@@ -110,6 +110,7 @@ type session struct {
 	*Server
 	stream *link.Stream
 
+	arrived int // bytes of the next request that are known to be there
 	vector  sock.Vector
 	header  [wire.HeaderSize]byte
 	encoded []byte
@@ -145,14 +146,19 @@ func (s *session) answer(sequence uint64) error {
 		if size <= smallSize {
 			noteSmallFrame()
 		}
-		s.stream.Expect(spinTime)
+		s.arrived = s.stream.Expect(spinTime)
 	}
 	afterFrame(size)
 	return err
 }
 
 func (s *session) readRequest(sequence uint64) (header wire.Header, err error) {
-	if err := s.receive(s.header[:]); err != nil {
+	early := 0 // every frame has a range, and taking that with the header saves a system call
+	if s.arrived >= wire.HeaderSize+wire.RangeSize {
+		early = wire.RangeSize
+	}
+	s.arrived, s.encoded = 0, resize(s.encoded, early)
+	if err := s.receive(s.header[:], s.encoded); err != nil {
 		return header, err
 	}
 	if header, err = wire.ParseHeader(s.header[:]); err != nil {
@@ -161,17 +167,19 @@ func (s *session) readRequest(sequence uint64) (header wire.Header, err error) {
 	if header.Epoch != s.stream.Epoch || header.Sequence != sequence {
 		return header, fmt.Errorf("%w: a frame out of turn", wire.ErrProtocol)
 	}
-	s.encoded = resize(s.encoded, header.Count*wire.RangeSize)
-	if err := s.receive(s.encoded); err != nil {
+	s.encoded = slices.Grow(s.encoded, header.Count*wire.RangeSize-early)[:header.Count*wire.RangeSize]
+	if err := s.receive(s.encoded[early:]); err != nil {
 		return header, err
 	}
 	s.ranges, err = wire.ParseRanges(s.ranges[:0], s.encoded)
 	return header, err
 }
 
-func (s *session) receive(p []byte) error {
+func (s *session) receive(parts ...[]byte) error {
 	s.vector.Reset()
-	s.vector.Add(p)
+	for _, part := range parts {
+		s.vector.Add(part)
+	}
 	return s.stream.Receive(&s.vector)
 }
 

@@ -24,11 +24,6 @@ _SLICE = 0.05  # seconds between looks for Ctrl-C
 _TIMES = (int, float)  # the types of timeout that need no closer look
 _tickets = itertools.count(1)
 
-# Beside a busy thread, the GIL takes 5 ms to get back. For half a second after that has been
-# seen, a wait for a small transfer polls for a moment before it releases the GIL.
-_SLOW_RETURN, _CROWDED_SPELL = 0.002, 0.5
-_crowded_until = 0.0
-
 
 class Future(hot.Future, Generic[T]):
     """An operation that has been started. It goes on even if this object is thrown away.
@@ -122,16 +117,10 @@ class Future(hot.Future, Generic[T]):
         raise TypeError("a Future belongs to its process, and cannot be pickled or copied")
 
     def _wait(self, timeout: float | None) -> None:
-        global _crowded_until
-        began = time.monotonic()
-        deadline = None if timeout is None else began + seconds(timeout, allow_zero=True)
-        if began < _crowded_until and deadline != began and (ticket := self._ticket):
-            self._collect(hot.poll_briefly, ticket)
+        deadline = None if timeout is None else time.monotonic() + seconds(timeout, allow_zero=True)
         while ticket := self._ticket:
             wait = _SLICE if deadline is None else max(0.0, min(_SLICE, deadline - time.monotonic()))
             self._collect(hot.wait_for_ticket, ticket, wait)
-            if (now := time.monotonic()) - began > _SLOW_RETURN < _native.load().SinceWake() / 1e9:
-                _crowded_until = now + _CROWDED_SPELL
             if self._ticket and not wait:
                 raise TimeoutError(f"no result after {timeout} s; the operation goes on")
 
@@ -256,6 +245,6 @@ def _orphan_all() -> None:
         future._memory = future._then = future._callbacks = None
 
 
-hot.use_future(Future)
+hot.use_futures(Future, _tickets, pending)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_orphan_all)

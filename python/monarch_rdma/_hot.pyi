@@ -1,6 +1,6 @@
 """The C module, built from bindings/native. Whatever it cannot do at once, it leaves to a method of the subclass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from . import _future
@@ -25,7 +25,11 @@ def use_stand_ins(function: Callable[[Any], tuple[Any, ...] | None], /) -> None:
     """Gives `survey` a function that takes apart a value of any other type, or returns None."""
 
 def use_storages(watcher: type, storage: type, refuse: object, refusal: bytes, /) -> bool: ...
-def use_future(future: type, /) -> None: ...
+def use_futures(future: type, tickets: Iterator[int], pending: dict[int, Any], /) -> None: ...
+def use_guard(guard: Callable[[Any, int, int], object], /) -> None: ...
+def note_listening() -> None:
+    """Says that a thread drains Go's events, so operations may be left pending."""
+
 def name_allocations(wanted: bool, /) -> None:
     """Says whether operations need their backings, which only Python knows."""
 

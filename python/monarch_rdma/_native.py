@@ -43,7 +43,7 @@ try:
 except ImportError as _error:  # the package still imports, and its first use says what is wrong
     _hot_failure = str(_error)
     if not TYPE_CHECKING:
-        hot = SimpleNamespace(use_future=id, use_stand_ins=id)
+        hot = SimpleNamespace(use_futures=lambda *_: None, use_stand_ins=id)
         for _name in ("Action", "Block", "Buffer", "Future", "Watcher"):
             setattr(hot, _name, type(_name, (), {"__slots__": ()}))
 

@@ -68,6 +68,7 @@ def start() -> Core:
     _stdlib.atexit.register(_flush)
     if start_thread("monarch_rdma", _listen, loaded):  # without it, waiting with get() still works
         core = loaded
+        hot.note_listening()
     return loaded
 
 

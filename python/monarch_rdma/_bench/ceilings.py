@@ -45,6 +45,10 @@ class Ceilings:
         """Copying `size` bytes within this process, on all cores."""
         return self._core.CeilingMemcpy(self._local, self._other, size) / 1e9
 
+    def cipher(self, size: int) -> float:
+        """Encrypting and decrypting `size` bytes, on all cores."""
+        return self._core.CeilingCipher(size) / 1e9
+
     def small(self, route: str, count: int) -> float:
         """The median of `count` reads of 8 bytes."""
         if route == "memory":

@@ -111,7 +111,14 @@ def encrypted(run: Run) -> Iterator[Result]:
         pair = secure.pair("tcp", [size])
         with run.on("tcp"):
             result = Result("256 MiB read, encrypted", "tcp", "GB/s", 0, baseline="our plain TCP")
-            yield run.compare(result, rate(size, whole(pair)), own_bulk_rate(run, "tcp"), rounds=7)
+            plain = own_bulk_rate(run, "tcp")
+            yield run.compare(result, rate(size, whole(pair)), plain, rounds=7)
+
+            def allowed() -> float:
+                return 1 / (1 / plain() + run.ceilings.cipher(size) * 1e9 / size)
+
+            result = Result("256 MiB read, encrypted, beside its ceiling", "tcp", "GB/s", 0, ">=", 0.85, "plain TCP and the cipher")
+            yield run.compare(result, rate(size, whole(pair)), allowed)
         secure.check(pair, whole(pair))
 
 

@@ -99,6 +99,7 @@ def _restore_shapes(storage: Any, guarded: list[tuple[int, int, Any]]) -> None:
 def start_watching(torch: Any) -> None:
     """Has to come before the first guard."""
     hot.use_storages(Watcher, torch.UntypedStorage, _refuse, _REFUSAL.encode())
+    hot.use_guard(guard)
 
 
 def guard(keeper: Any, address: int = 0, size: int = 0, tensor: Any = None) -> object:
