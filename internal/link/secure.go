@@ -17,16 +17,17 @@ import (
 // tlsHandshake is the first byte of a TLS connection.
 const tlsHandshake = 0x16
 
-// chunkSize is how much payload is encrypted, or decrypted, while it is in the core's cache.
-const chunkSize = 128 << 10
-
-var chunks = sync.Pool{New: func() any { return new([chunkSize]byte) }}
+const (
+	recordSize = 16 << 10 // the most that TLS allows
+	// chunkSize is how much goes in one system call, and is still in the core's cache for it.
+	chunkSize = 128 << 10
+)
 
 // secure is TLS over a socket.
 type secure struct {
-	conn  *tls.Conn
-	wire  *records
-	plain *bufio.Reader // made by the first Receive
+	conn     *tls.Conn
+	wire     *records
+	buffered bool
 }
 
 // records is the socket as crypto/tls sees it. It collects the records of one
@@ -98,13 +99,7 @@ func notOurTLS(err error) bool {
 	return notTLS || alerted && remote.Op == "remote error" || errors.Is(err, errOtherProcess)
 }
 
-func (c *secure) Read(p []byte) (int, error) {
-	if c.plain != nil {
-		return c.plain.Read(p)
-	}
-	return c.conn.Read(p)
-}
-
+func (c *secure) Read(p []byte) (int, error)  { return c.conn.Read(p) }
 func (c *secure) Write(p []byte) (int, error) { return c.conn.Write(p) }
 
 // TrySend sends nothing, because TLS cannot stop halfway.
@@ -115,34 +110,25 @@ func (c *secure) Expect(time.Duration) int { return 0 }
 
 func (c *secure) Close() {}
 
+// Send hands crypto/tls one record at a time. That copies the record before it changes any
+// state, so memory that faults leaves the stream intact.
 func (c *secure) Send(v *sock.Vector) error {
-	chunk := chunks.Get().(*[chunkSize]byte)
-	defer chunks.Put(chunk)
 	for !v.Done() {
-		n, fault := v.CopyTo(chunk[:])
 		c.wire.collect()
-		_, err := c.conn.Write(chunk[:n])
-		if err := cmp.Or(c.wire.flush(), err, fault); err != nil {
+		err := v.Pass(chunkSize, false, func(p []byte) (int, error) { return c.conn.Write(p[:min(len(p), recordSize)]) })
+		if err := cmp.Or(c.wire.flush(), err); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (c *secure) Receive(v *sock.Vector) error {
-	if c.plain == nil { // only a stream that carries payload is worth buffering
-		c.wire.in = bufio.NewReaderSize(eager{c.wire.socket}, chunkSize)
-		c.plain = bufio.NewReaderSize(c.conn, chunkSize)
+func (c *secure) Receive(v *sock.Vector) (err error) {
+	if !c.buffered { // only a stream that carries payload is worth that
+		c.wire.in, c.buffered = bufio.NewReaderSize(eager{c.wire.socket}, chunkSize), true
 	}
-	for !v.Done() {
-		p, err := c.plain.Peek(v.Left(chunkSize))
-		if err != nil {
-			return err
-		}
-		n, err := v.CopyFrom(p, false)
-		if _, _ = c.plain.Discard(n); err != nil {
-			return err
-		}
+	for !v.Done() && err == nil {
+		err = v.Pass(chunkSize, true, c.conn.Read)
 	}
-	return nil
+	return err
 }

@@ -33,3 +33,26 @@ func (v *Vector) copy(p []byte, filling, long bool) (n int, err error) {
 	}
 	return n, nil
 }
+
+// Pass has f read, or else fill, up to limit of the vector's next bytes with the CPU. f returns how
+// many it has used of those given, and may be interrupted by a fault in them.
+func (v *Vector) Pass(limit int, filling bool, f func([]byte) (int, error)) (err error) {
+	for limit > 0 && err == nil && !v.Done() {
+		part := v.parts[v.next]
+		if part.Base == nil {
+			return ErrFault
+		}
+		memory := unsafe.Slice(part.Base, min(part.Len, uint64(limit)))
+		limit -= len(memory)
+		fault := usermem.Touch(memory, filling, func() {
+			for n := 0; len(memory) > 0 && err == nil; memory = memory[n:] {
+				n, err = f(memory)
+				v.advance(uint64(n))
+			}
+		})
+		if fault != nil {
+			return ErrFault
+		}
+	}
+	return err
+}
