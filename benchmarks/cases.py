@@ -18,7 +18,8 @@ from .nodes import Start, launcher
 
 SECONDS = 0.1  # of a turn, which is at least one move
 WARM_MOVES, WARM_LIMIT = 5, 2.0  # the warm-up's moves, and the seconds after which no more of them start
-WARM_BULK, WARM_SMALL = 1.0, 0.05  # the seconds that it lasts at least: from 16 MiB, and below
+WARM_BULK, WARM_SMALL = 1.0, 0.3  # the seconds that it lasts at least: from 16 MiB, and below
+STALLED, TRIES = 10, 8  # a turn that is so many times slower than the library's best is taken again, so often at most
 SIZES = (8, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 256 << 20, 1 << 30)
 READERS, SHARE = 8, 128 << 20
 _seeds = itertools.count()
@@ -41,15 +42,25 @@ class Cluster:
         """Prepares the case and warms it up."""
         self._size, prepare = CASES[case]
         self._prepared, start = prepare(self), time.perf_counter()
+        self._best = float("inf")
         for _ in range(WARM_MOVES):
-            self._prepared.turn(0)
+            self._take(0)
             if time.perf_counter() - start > WARM_LIMIT:
                 break
         while (left := start + (WARM_BULK if self._size >= 16 << 20 else WARM_SMALL) - time.perf_counter()) > 0:
-            self._prepared.turn(left)
+            self._take(min(left, SECONDS))
+
+    def _take(self, seconds: float) -> float:
+        took = self._prepared.turn(seconds)
+        self._best = min(self._best, took)
+        return took
 
     def turn(self) -> float:
-        return self._prepared.turn(SECONDS)
+        """Processes that spin can be thawed onto one core, and then wait whole time slices for each other."""
+        for _ in range(TRIES):
+            if (took := self._take(SECONDS)) <= STALLED * self._best:
+                break
+        return took
 
     def end(self) -> None:
         self._prepared.check()

@@ -3,6 +3,7 @@ package huge
 import (
 	"encoding/binary"
 	"os"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -13,9 +14,30 @@ import (
 // tries is for a page that cannot be moved just now, as while another process copies from it.
 const tries = 3
 
-// Collapse moves the private memory that is in use in b to huge pages, for as long as that is wanted.
-// Its bytes stay as they are, even while they are written. This takes long, and rests half of the time.
-func Collapse(b []byte, wanted func() bool) {
+// Kind says which pages may be moved: the bits of their entries in /proc/PID/pagemap. A collapse would
+// fill in those that are missing or are the kernel's page of zeros, and copy those that a fork shares.
+type Kind struct{ mask, bits uint64 }
+
+const (
+	exclusive    = 1 << 56
+	fileOrShared = 1 << 61
+	present      = 1 << 63
+)
+
+var (
+	// Private is ordinary memory that this process alone has.
+	Private = Kind{present | exclusive | fileOrShared, present | exclusive}
+	// Shared is a memfd's.
+	Shared = Kind{present | fileOrShared, present | fileOrShared}
+)
+
+var oneAtATime sync.Mutex
+
+// Collapse moves the memory that is in use in b to huge pages, for as long as that is wanted. Its bytes
+// stay as they are, even while they are written. This takes long, and rests half of the time.
+func Collapse(b []byte, kind Kind, wanted func() bool) {
+	oneAtATime.Lock()
+	defer oneAtATime.Unlock()
 	pagemap, err := fd.Open(func() (int, error) { return unix.Open("/proc/self/pagemap", unix.O_RDONLY|unix.O_CLOEXEC, 0) })
 	if err != nil {
 		return
@@ -27,7 +49,7 @@ func Collapse(b []byte, wanted func() bool) {
 			if !wanted() {
 				return
 			}
-			if !isAllOurs(pagemap, page, entries) {
+			if !kind.covers(pagemap, page, entries) {
 				break
 			}
 			began := time.Now()
@@ -42,21 +64,13 @@ func Collapse(b []byte, wanted func() bool) {
 	}
 }
 
-// The bits of an entry of /proc/PID/pagemap.
-const (
-	exclusive    = 1 << 56
-	fileOrShared = 1 << 61
-	present      = 1 << 63
-)
-
-// isAllOurs reports whether each small page there is this process's alone. A collapse would fill
-// in those that are missing or are the kernel's page of zeros, and copy those that a fork shares.
-func isAllOurs(pagemap int, page uintptr, entries []byte) bool {
+// covers reports whether each small page within a huge one is of this kind.
+func (k Kind) covers(pagemap int, page uintptr, entries []byte) bool {
 	if n, _ := unix.Pread(pagemap, entries, 8*int64(page)/int64(os.Getpagesize())); n != len(entries) {
 		return false
 	}
 	for ; len(entries) > 0; entries = entries[8:] {
-		if binary.NativeEndian.Uint64(entries)&(present|exclusive|fileOrShared) != present|exclusive {
+		if binary.NativeEndian.Uint64(entries)&k.mask != k.bits {
 			return false
 		}
 	}

@@ -89,7 +89,7 @@ func (m *Manager) serve() (*server, error) {
 		add(wire.Memory, wire.MemoryService, memory)
 		s.closers = append(s.closers, memory.Close)
 	}
-	if mapped, err := shm.NewMappedServer(s.regions); err == nil {
+	if mapped, err := shm.NewMappedServer(s.regions, m.hugePages); err == nil {
 		add(wire.Mapped, wire.MappedService, mapped)
 		s.closers = append(s.closers, mapped.Close)
 	}

@@ -21,14 +21,16 @@ import (
 // directory, which any of them may see, has ids and nothing else.
 type MappedServer struct {
 	*leases
-	regions *region.Table
-	using   map[wire.BufferID]*Segment // guarded by segments.mu
+	regions   *region.Table
+	hugePages func() bool
+	using     map[wire.BufferID]*Segment // guarded by segments.mu
 }
 
-// NewMappedServer serves those of the regions that offer wire.Mapped.
-func NewMappedServer(regions *region.Table) (*MappedServer, error) {
+// NewMappedServer serves those of the regions that offer wire.Mapped. hugePages says whether it may
+// move a segment to those, once a holder maps it.
+func NewMappedServer(regions *region.Table, hugePages func() bool) (*MappedServer, error) {
 	l, err := newLeases()
-	return &MappedServer{l, regions, map[wire.BufferID]*Segment{}}, err
+	return &MappedServer{l, regions, hugePages, map[wire.BufferID]*Segment{}}, err
 }
 
 // Close frees the server, once its regions are released and its streams ended.
@@ -135,6 +137,7 @@ func (s *mappedSession) place(want *wire.Range) (_ wire.Placement, file int, _ w
 	if err != nil {
 		return wire.Placement{}, -1, wire.RouteOff
 	}
+	segment.collapse(s.server.hugePages)
 	s.given[segment], segment.holders[s] = struct{}{}, struct{}{}
 	return wire.Placement{
 		Segment: segment.id, SegmentSize: uint64(len(segment.Bytes)), Access: r.Access,

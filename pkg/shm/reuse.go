@@ -119,7 +119,7 @@ func (c *collapser) collapse(id wire.BufferID) {
 	data := c.long[id].data
 	c.mu.Unlock()
 	defer c.mu.Lock()
-	huge.Collapse(data, func() bool {
+	huge.Collapse(data, huge.Private, func() bool {
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		_, live := c.long[id]

@@ -9,7 +9,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"monarch_rdma/internal/fd"
+	"monarch_rdma/internal/huge"
 	"monarch_rdma/internal/memfd"
+	"monarch_rdma/internal/panics"
 	"monarch_rdma/internal/transport"
 )
 
@@ -23,6 +25,7 @@ type Segment struct {
 	// Guarded by segments.mu.
 	users   int // its maker, and the regions in it
 	freed   bool
+	moving  bool // to huge pages, or has been
 	holders map[*mappedSession]struct{}
 }
 
@@ -76,6 +79,21 @@ func (s *Segment) release() {
 	for holder := range s.holders {
 		holder.tellFreed(s)
 	}
+}
+
+// collapse moves the segment to huge pages in the background, once. The caller holds segments.mu.
+func (s *Segment) collapse(allowed func() bool) {
+	if s.moving || !huge.Fits(s.Bytes) || !allowed() {
+		return
+	}
+	s.moving = true
+	panics.Go(func() {
+		huge.Collapse(s.Bytes, huge.Shared, func() bool {
+			segments.mu.Lock()
+			defer segments.mu.Unlock()
+			return !s.freed && allowed()
+		})
+	})
 }
 
 // segmentOf returns the segment that data lies in, or nil. The caller holds segments.mu.

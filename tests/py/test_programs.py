@@ -144,7 +144,7 @@ def test_doctor_tries_each_route(two_hosts):
     assert [peer["route"] for peer in report["peers"]] == ["memory", "tcp", "tcp"]
     assert "no usable RDMA device" in report["peers"][1]["why"]
     assert [address.rpartition(":")[0] for address in report["addresses"]] == ["198.51.100.1"]
-    assert report["advice"] == []
+    assert len(report["advice"]) == (report["huge_pages"] == "never")
 
 
 @pytest.mark.parametrize(
@@ -174,9 +174,11 @@ def test_doctor_advises_on_yama_a_dead_port_a_gpu_and_locked_memory():
         "ibverbs": ["mlx5_0: it is down"],
         "gpu": {"devices": [{"dma_buf": False}], "nvidia_peermem": False},
         "locked_memory_limit": 65536,
+        "huge_pages": "never",
     }
     assert [fix for _, fix in _doctor.advice(report)] == [
         "sudo sysctl kernel.yama.ptrace_scope=0",
+        "echo madvise | sudo tee /sys/kernel/mm/transparent_hugepage/enabled",
         "rdma link show mlx5_0/1",
         "sudo modprobe nvidia_peermem",
         "ulimit -l unlimited",

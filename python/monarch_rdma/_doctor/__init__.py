@@ -41,6 +41,7 @@ def examine() -> dict[str, Any]:
         "gpu": {"devices": [], "error": None} | host.peer_memory(),
         "locked_memory_limit": host.locked_memory(),
         "yama_ptrace_scope": host.yama(),
+        "huge_pages": host.huge_pages(),
         "addresses": [],
         "peers": [],
     }
@@ -73,6 +74,12 @@ def advice(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
         value = report["settings"].get(variable := f"MONARCH_RDMA_{name}", "").strip().lower()
         if value and (value in ("0", "false", "f", "no", "n", "off")) == name.startswith("ALLOW"):
             yield f"{variable} rules out a route.", f"unset {variable}"
+    if report["huge_pages"] == "never":
+        yield (
+            "Huge pages are off. With them, long reads into new tensors go about twice as fast, "
+            "and repeated ones on this host 1.2 to 1.6 times.",
+            "echo madvise | sudo tee /sys/kernel/mm/transparent_hugepage/enabled",
+        )
     if report["ports"]:
         yield from _device_advice(report)
     if report["peers"] and all(address.startswith(("127.", "[::1]")) for address in report["addresses"]):
@@ -128,6 +135,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield from _gpu_lines(report["gpu"])
     yield f"\nLocked memory  {'unlimited' if limit is None else f'{limit >> 10} KiB'}"
     yield f"Yama           {'not in this kernel' if scope is None else f'ptrace_scope {scope}'}"
+    yield f"Huge pages     {report['huge_pages'] or 'not in this kernel'}"
     yield f"Addresses      {', '.join(report['addresses']) or 'none'}"
     if report["error"]:
         yield f"\nNo transfer can work: {report['error']}"

@@ -64,6 +64,11 @@ def locked_memory() -> int | None:
     return None if limit == resource.RLIM_INFINITY else limit
 
 
+def huge_pages() -> str | None:
+    """When the kernel gives transparent huge pages: always, madvise or never. None if it has none."""
+    return _text(Path("/sys/kernel/mm/transparent_hugepage/enabled")).partition("[")[2].partition("]")[0] or None
+
+
 def yama() -> int | None:
     """kernel.yama.ptrace_scope, or None without Yama."""
     scope = _text(Path("/proc/sys/kernel/yama/ptrace_scope"))
