@@ -95,10 +95,10 @@ def test_full_inbox_says_so_and_a_drop_ends_senders_and_receives(route, owner, i
         send(full, b"behind", timeout=0.01).get()
     owner("inbox.drop().get()")
     receiving = inbox.receive(timeout=None)
-    owner.start("ours.drop().get()", ours=inbox)
+    assert not receiving.done()
+    owner("ours.drop().get()", ours=inbox)
     for future in (waiting, receiving, inbox.receive(), send(inbox, b"")):
         assert isinstance(future.exception(), BufferDroppedError)
-    owner.finish()
 
 
 def test_receive_that_nobody_waits_for_any_more_takes_no_message(inbox):

@@ -174,7 +174,7 @@ def test_notice_in_a_write_is_applied_once_and_only_if_that_has_landed(owner, co
     writes = [("01", "07", "2121", "02 02"), ("02", "01", "5859", "00 00"), ("02", "01", "2121", "00 00")]
     for sequence, (number, offset, payload, statuses) in enumerate(writes):  # refused, new, and repeated
         header = f"02010000 01000000 0000000000000000 0{sequence}00000000000000"
-        notice = f"16 000000 41000000 {number}00000000000000 {HOLDER} {signal[8:48].hex()} 00 0500000000000000"
+        notice = f"16 000000 41000000 {number}00000000000000 {'5a' * 16} {signal[8:48].hex()} 00 0500000000000000"
         tcp.ask(f"{header} {key} {offset}00000000000000 0200000000000000 {notice} {payload}", f"{header} {statuses}")
     assert owner("data, signal.wait(0).get()") == (b"aXYdefgh", 5)
 
