@@ -51,7 +51,10 @@ def rows(
         # All start at once. One that fails here says why at its first case.
         list(stack.enter_context(ThreadPoolExecutor(len(names) + 1)).map(lambda r: r.ask("start"), runners.values()))
         for case in cases:
-            yield case, rounds.measure({n: r for n, r in runners.items() if plan.takes_part(n, case)}, route, case, count)
+            yield (
+                case,
+                rounds.measure({n: r for n, r in runners.items() if plan.takes_part(n, case)}, route, case, count),
+            )
 
 
 def main() -> None:

@@ -13,7 +13,13 @@ _Self = TypeVar("_Self", bound="Handle")
 
 _CONNECT_TIMEOUT = 60
 _ROUTES = ("memory", "ibverbs", "tcp")  # from the fastest
-_CLASS_NAMES = {"buffer": "RDMABuffer", "signal": "RDMASignal", "inbox": "RDMAInbox", "tensor": "TensorBuffer", "model": "StateDictBuffer"}
+_CLASS_NAMES = {
+    "buffer": "RDMABuffer",
+    "signal": "RDMASignal",
+    "inbox": "RDMAInbox",
+    "tensor": "TensorBuffer",
+    "model": "StateDictBuffer",
+}
 
 
 class Handle:

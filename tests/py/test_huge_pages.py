@@ -59,8 +59,8 @@ def test_buffer_that_is_read_again_and_again_moves_to_them_and_does_not_grow(sta
     buffers = owner(
         """
         once, off, sparse, data = all = [untouched(size) for _ in range(4)]
-        for memory, advice in zip(all, (mmap.MADV_DONTDUMP, mmap.MADV_RANDOM, mmap.MADV_SEQUENTIAL, mmap.MADV_DONTFORK)):
-            memory.obj.madvise(advice)  # so that the kernel merges none of their mappings
+        for memory, advice in zip(all, ("DONTDUMP", "RANDOM", "SEQUENTIAL", "DONTFORK")):
+            memory.obj.madvise(getattr(mmap, f"MADV_{advice}"))  # so that no mappings are merged
         once[:] = off[:] = data[:] = pattern(size)
         sparse[:: 1 << 20] = bytes(size >> 20)
         resident = mapped(sparse, "Rss")

@@ -48,7 +48,9 @@ def test_receiver_that_wakes_sees_the_batch(owner, inbox):
     for seed, (size, length) in enumerate([(8, 0), (8, 1), (MIB, 65536), (3 * MIB, 100)]):
         with RDMABuffer(data := bytearray(size)) as buffer:
             receiving = inbox.receive(timeout=None)
-            source = "RDMAAction().notify(inbox, message).write_remote(buffer, pattern(buffer.size(), seed)).submit().get()"
+            source = (
+                "RDMAAction().notify(inbox, message).write_remote(buffer, pattern(buffer.size(), seed)).submit().get()"
+            )
             owner.start(source, inbox=inbox, buffer=buffer, seed=seed, message=pattern(length))
             assert isinstance(receiving, Future)
             assert (type(receiving.get()), receiving.get(), data) == (bytes, pattern(length), pattern(size, seed))

@@ -117,7 +117,9 @@ def encrypted(run: Run) -> Iterator[Result]:
             def allowed() -> float:
                 return 1 / (1 / plain() + run.ceilings.cipher(size) * 1e9 / size)
 
-            result = Result("256 MiB read, encrypted, beside its ceiling", "tcp", "GB/s", 0, ">=", 0.85, "plain TCP and the cipher")
+            result = Result(
+                "256 MiB read, encrypted, beside its ceiling", "tcp", "GB/s", 0, ">=", 0.85, "plain TCP and the cipher"
+            )
             yield run.compare(result, rate(size, whole(pair)), allowed)
         secure.check(pair, whole(pair))
 
