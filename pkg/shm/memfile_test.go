@@ -16,7 +16,7 @@ import (
 )
 
 func pieceAt(address uintptr, local []byte) *leased {
-	return &leased{Piece: &transport.Piece{Op: &transport.Op{Local: local}, Size: uint64(len(local))}, address: address}
+	return &leased{Piece: &transport.Piece{Op: &transport.Op{Local: local}, Size: uint64(len(local))}, address: address, entry: new(entry)}
 }
 
 func TestMemFileEndsWithItsAddressSpace(t *testing.T) {

@@ -33,7 +33,7 @@ func (c *Child) SendMessages(m Mailing, outcomes *[]Outcome) error {
 // sendMessages has holders notify one inbox, with some timeouts that are too short. Each one's messages have
 // to arrive in order and once at most, and all that succeeded have to be there.
 func (c *chaos) sendMessages(random *rand.Rand) bool {
-	b := c.create(c.anyOwner(random), 8, random)
+	b := c.create(c.anyOwner(random), 3*8, random)
 	var inbox rdma.Buffer
 	if b == nil || !c.ask(b.owner, "NewInbox", true, &inbox) {
 		return false
@@ -46,7 +46,7 @@ func (c *chaos) sendMessages(random *rand.Rand) bool {
 	var all sync.WaitGroup
 	for i := range mailings {
 		m, a := &mailings[i], c.anyHolder(random)
-		*m = Mailing{inbox, b.Buffer, "abc"[i : i+1], slices.Repeat([]time.Duration{patience}, 20)}
+		*m = Mailing{inbox, must(b.Slice(8*i, 8*i+8)), "abc"[i : i+1], slices.Repeat([]time.Duration{patience}, 20)}
 		for range 3 {
 			m.Timeouts[random.IntN(len(m.Timeouts))] = time.Duration(1+random.IntN(500)) * time.Microsecond
 		}

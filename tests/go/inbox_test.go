@@ -65,7 +65,7 @@ func TestMessageIsNotDeliveredIfAnythingElseFails(t *testing.T) {
 
 func TestMessagesKeepTheOrderInWhichTheirRunsStarted(t *testing.T) {
 	onEachRoute(t, func(r *rig) {
-		inbox, b, data := r.owner.newInbox(), r.owner.expose(2*mib, 0), make([]byte, 2*mib)
+		inbox, data := r.owner.newInbox(), make([]byte, 2*mib)
 		senders := map[string]*rdma.Manager{"a": r.Manager, "b": newManager(r, settingsFor(r.route))}
 		const count = 3 * inboxCapacity / 5 // so that they wait for room too
 		var runs []*rdma.Transfer
@@ -73,7 +73,8 @@ func TestMessagesKeepTheOrderInWhichTheirRunsStarted(t *testing.T) {
 			for i, message := range numbered(name, count) {
 				action := notifying(m, inbox, message)
 				if i%200 < 3 { // later runs have less to do first
-					require.NoError(r, action.Write(b, data[:len(data)>>(i%200*8)]))
+					size := len(data) >> (i % 200 * 8)
+					require.NoError(r, action.Write(r.owner.expose(size, 0), data[:size]))
 				}
 				runs = append(runs, must(action.Start(patience)))
 			}

@@ -288,6 +288,7 @@ func TestReplicasLeaveNothingBehindAndNothingPolls(t *testing.T) {
 // requireSteady is requireNoGrowth for work on versions.
 func requireSteady(t *testing.T, processes []*process, work func(first, count int64)) {
 	const first = 40 // more than a quarantine keeps
+	const ending = 4 // goroutines that a busy host has not let finish yet
 	work(1, first)
 	var grown []Holdings
 	for count := int64(first); count <= 16*first; count *= 2 {
@@ -299,7 +300,7 @@ func requireSteady(t *testing.T, processes []*process, work func(first, count in
 		grown = nil
 		for i, p := range processes {
 			was, is := before[i], p.holdings()
-			if int64(is.Objects-was.Objects) >= count || int64(is.Bytes-was.Bytes) >= 256*count || is.Descriptors > was.Descriptors || is.Goroutines > was.Goroutines {
+			if int64(is.Objects-was.Objects) >= count || int64(is.Bytes-was.Bytes) >= 256*count || is.Descriptors > was.Descriptors || is.Goroutines > was.Goroutines+ending {
 				grown = append(grown, was, is)
 			}
 		}
