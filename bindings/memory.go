@@ -1,7 +1,9 @@
 package bindings
 
 import (
+	"monarch_rdma/internal/cuda"
 	"monarch_rdma/internal/transport"
+	"monarch_rdma/internal/wire"
 	"monarch_rdma/pkg/rdma"
 	"monarch_rdma/pkg/verbs"
 )
@@ -18,6 +20,14 @@ func OpenGPU(ticket int64, timeout float64, ordinal int64) (int64, error) { //no
 		}
 		return nil, err
 	})
+}
+
+// deviceOf takes the ordinal of a GPU that is open.
+func deviceOf(ordinal int64) *cuda.Device { return cuda.Opened(wire.GPU(ordinal + 1)) }
+
+// Pages is [cuda.Device.Pages].
+func Pages(address, size, ordinal int64) (int64, error) {
+	return number(func() (int64, error) { return deviceOf(ordinal).Pages(memory(address, size)), nil })
 }
 
 // After is [rdma.Action.After], for an action or a plan.

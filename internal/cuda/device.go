@@ -57,7 +57,8 @@ type Device struct {
 	number  wire.GPU
 	device  C.CUdevice
 	context C.CUcontext
-	flushes bool // a NIC's writes need flushing, and can be
+	size    uint64 // of all its memory
+	flushes bool   // a NIC's writes need flushing, and can be
 
 	streams   chan C.CUstream // idle, or zero until first used
 	lastMarks sync.Map        // a user's stream to its newest *Mark, until that is reached
@@ -109,9 +110,13 @@ func Open(ordinal int) (*Device, error) {
 	if err := failure("cuDevicePrimaryCtxRetain", C.call_cuDevicePrimaryCtxRetain(&context, device)); err != nil {
 		return nil, err
 	}
+	var size C.size_t
+	if err := failure("cuDeviceTotalMem", C.call_cuDeviceTotalMem_v2(&size, device)); err != nil {
+		return nil, err
+	}
 	d := &Device{
 		PCIAddress: pciAddress(device), MaxPitch: attribute(device, C.CU_DEVICE_ATTRIBUTE_MAX_PITCH),
-		number: wire.GPU(ordinal + 1), device: device, context: context, streams: make(chan C.CUstream, maxStreams),
+		number: wire.GPU(ordinal + 1), device: device, context: context, size: uint64(size), streams: make(chan C.CUstream, maxStreams),
 		flushes: attribute(device, C.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) < C.CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER &&
 			attribute(device, C.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS)&C.CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST != 0,
 	}

@@ -7,6 +7,7 @@
   X(cuDeviceGetName, (char *name, int room, CUdevice device), (name, room, device)) \
   X(cuDeviceGetPCIBusId, (char *id, int room, CUdevice device), (id, room, device)) \
   X(cuDeviceGetAttribute, (int *value, CUdevice_attribute attribute, CUdevice device), (value, attribute, device)) \
+  X(cuDeviceTotalMem_v2, (size_t *size, CUdevice device), (size, device)) \
   X(cuDevicePrimaryCtxRetain, (CUcontext *context, CUdevice device), (context, device)) \
   X(cuCtxPushCurrent_v2, (CUcontext context), (context)) \
   X(cuCtxPopCurrent_v2, (CUcontext *context), (context)) \

@@ -4,7 +4,6 @@ package cuda
 import "C"
 
 import (
-	"cmp"
 	"errors"
 	"os"
 	"unsafe"
@@ -48,45 +47,6 @@ func (d *Device) Pin(host []byte) (unpin func(), err error) {
 	return func() {
 		_ = d.do(func() error { return failure("cuMemHostUnregister", C.call_cuMemHostUnregister(start)) })
 	}, nil
-}
-
-// Segment is memory as the driver has handed it out: one of torch's segments, or
-// one of the pieces that an expandable segment is mapped in. New memory at an old
-// address is never an equal Segment.
-type Segment struct {
-	Base, Size uint64
-
-	buffer, block uint64 // ids that the driver does not use twice
-	mapped        bool   // by cuMemMap, and not from cuMemAlloc
-}
-
-// Contains reports whether an address lies within the segment.
-func (s Segment) Contains(address uint64) bool { return address-s.Base < s.Size }
-
-// SegmentAt returns the segment that an address lies in now.
-func (d *Device) SegmentAt(address uint64) (s Segment, err error) {
-	err = d.do(func() (err error) {
-		ask := func(which C.CUpointer_attribute) (value uint64) { // narrower answers fill its low bytes
-			result := C.call_cuPointerGetAttribute(unsafe.Pointer(&value), which, C.CUdeviceptr(address))
-			err = cmp.Or(err, failure("cuPointerGetAttribute", result))
-			return value
-		}
-		s.buffer = ask(C.CU_POINTER_ATTRIBUTE_BUFFER_ID)
-		if s.mapped = ask(C.CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE) == 0; s.mapped {
-			s.Base, s.Size = ask(C.CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR), ask(C.CU_POINTER_ATTRIBUTE_MAPPING_SIZE)
-			s.block = ask(C.CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID)
-			return err
-		}
-		var base C.CUdeviceptr
-		var size C.size_t
-		err = cmp.Or(err, failure("cuMemGetAddressRange", C.call_cuMemGetAddressRange_v2(&base, &size, C.CUdeviceptr(address))))
-		s.Base, s.Size = uint64(base), uint64(size)
-		return err
-	})
-	if err == nil && !s.Contains(address) {
-		err = errors.New("the driver knows of no memory there")
-	}
-	return s, err
 }
 
 // openFile runs a call that makes a descriptor, which is to be closed with [fd.Close].

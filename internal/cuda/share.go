@@ -3,7 +3,10 @@ package cuda
 // #include "shim.h"
 import "C"
 
-import "unsafe"
+import (
+	"errors"
+	"unsafe"
+)
 
 // Share is what another process maps a segment with.
 type Share struct {
@@ -13,7 +16,12 @@ type Share struct {
 
 // Share opens a whole segment, for reading and writing, to whoever gets the result.
 func (d *Device) Share(s Segment) (share Share, err error) {
-	if s.mapped {
+	switch s.origin {
+	case remappable:
+		return share, ErrRemappable
+	case pooled:
+		return share, errors.New("memory from cudaMallocAsync has no CUDA IPC")
+	case expandable:
 		share.File, err = d.openFile("cuMemExportToShareableHandle", func(file unsafe.Pointer) C.CUresult {
 			var handle C.CUmemGenericAllocationHandle
 			if result := C.retain_handle(&handle, C.CUdeviceptr(s.Base)); result != 0 {

@@ -22,6 +22,7 @@ type Region struct {
 	Access wire.Access
 	Offers wire.Routes
 
+	remappable bool // Data is on a GPU, and may at times have no pages
 	state      atomic.Int32
 	onRelease  func(wire.BufferID)
 	revocation *Revocation // made by the first Drop, under Table.mu

@@ -60,6 +60,7 @@ func (t *Table) Export(e Exporter) { t.exporters = append(t.exporters, e) }
 // can touch data again.
 func (t *Table) Expose(data []byte, gpu *cuda.Device, access wire.Access, offers wire.Routes, onRelease func(wire.BufferID)) (*Region, error) {
 	r := &Region{Data: data, GPU: gpu, Access: access, Offers: offers, onRelease: onRelease}
+	r.remappable = gpu != nil && gpu.Pages(data) != cuda.Fixed
 	if !t.insert(r) {
 		return nil, fault.Errorf(fault.Failed, "this process already has %d live buffers, the limit: drop some", MaxRegions)
 	}
@@ -118,6 +119,8 @@ func (t *Table) Acquire(want *wire.Range, kind wire.Kind, route wire.Routes) (*R
 		return nil, wire.OutOfBounds
 	case kind == wire.Write && r.Access&wire.Writable == 0:
 		return nil, wire.ReadOnly
+	case r.remappable && r.GPU.Pages(r.Data[want.Offset:][:want.Size]) == cuda.Unmapped:
+		return nil, wire.GPUFailed
 	case !r.acquire():
 		return nil, wire.Unknown
 	}

@@ -28,7 +28,7 @@ var statusErrors = [...]error{
 	RouteOff:     fault.Errorf(fault.Unavailable, "the owner has turned it off"),
 	Unregistered: fault.Errorf(fault.Unavailable, "the owner's device refused"),
 	Misaligned:   fault.Errorf(fault.Failed, "the owner refused: the memory is not 8-byte aligned"),
-	GPUFailed:    fault.Errorf(fault.Failed, "the owner's GPU could not copy: its memory was freed, or a kernel there has crashed"),
+	GPUFailed:    fault.Errorf(fault.Failed, "the owner's GPU could not copy: its memory was freed or is asleep, or a kernel there has crashed"),
 	TooMany:      fault.Errorf(fault.Failed, "the owner refused: this process has too many waits or drops open there. Let some end, or cancel them"),
 	BadRequest:   fault.Errorf(fault.Failed, "the owner did not understand the request: upgrade monarch_rdma there"),
 }

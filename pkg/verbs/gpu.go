@@ -46,6 +46,9 @@ func (n *nic) registerFuncFor(gpu *cuda.Device) (registerFunc, error) {
 
 // pin registers memory, which may be on a GPU.
 func (n *nic) pin(gpu *cuda.Device, address uintptr, size, iova uint64, access ibv.Access) (*ibv.Region, error) {
+	if err := checkStays(gpu, address, access); err != nil {
+		return nil, err
+	}
 	register, err := n.registerFuncFor(gpu)
 	if err != nil {
 		return nil, err

@@ -11,10 +11,12 @@ import (
 // A registration keeps a GPU's memory from going back to the driver, and nothing
 // tells when torch frees a segment. But it cannot while a tensor lives there. So
 // once one has gone, its segments are watched: those that are freed are let go at
-// once, and those that nothing has used since after a while.
+// once, and those that nothing has used since after a while. A remappable segment
+// can go under a live tensor, so it is watched after each use, but briefly.
 const (
-	watchEvery = 100 * time.Millisecond
-	watchFor   = 30 * time.Second
+	watchEvery         = 100 * time.Millisecond
+	watchFor           = 30 * time.Second
+	watchRemappableFor = 2 * time.Second
 )
 
 // segments holds the registrations of local GPU memory, a segment at a time. The
@@ -66,8 +68,24 @@ func (s *segments) use(segment cuda.Segment, gpu *cuda.Device) *transport.Backin
 	if s.all[segment] == nil {
 		s.all[segment] = &transport.Backing{Address: uintptr(segment.Base), Size: segment.Size, GPU: gpu}
 	}
-	delete(s.watched, segment)
+	if segment.Remappable() {
+		s.watch(segment)
+	} else {
+		delete(s.watched, segment)
+	}
 	return s.all[segment]
+}
+
+// watch is called with mu held.
+func (s *segments) watch(segment cuda.Segment) {
+	period := watchFor
+	if segment.Remappable() {
+		period = watchRemappableFor
+	}
+	s.watched[segment] = time.Now().Add(period)
+	if s.timer == nil {
+		s.timer = time.AfterFunc(watchEvery, s.sweep)
+	}
 }
 
 // watchAfter has a tensor's segments watched once it has gone.
@@ -77,11 +95,8 @@ func (s *segments) watchAfter(tensor *transport.Backing) {
 		defer s.mu.Unlock()
 		for segment := range s.all {
 			if segment.Contains(uint64(tensor.Address)) || segment.Base-uint64(tensor.Address) < tensor.Size {
-				s.watched[segment] = time.Now().Add(watchFor)
+				s.watch(segment)
 			}
-		}
-		if s.timer == nil && len(s.watched) > 0 {
-			s.timer = time.AfterFunc(watchEvery, s.sweep)
 		}
 		return nil
 	}

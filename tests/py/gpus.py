@@ -3,11 +3,12 @@
 import ctypes
 import logging
 import os
+import struct
 import warnings
 
 import torch
 
-from support import pattern
+from support import MIB, pattern
 
 LAST = f"cuda:{torch.cuda.device_count() - 1}"
 
@@ -29,6 +30,52 @@ def moved(device, base, view):
 
 def driver():
     return ctypes.CDLL("libcuda.so.1")
+
+
+def tensor_at(address, size):
+    """Bytes of the first GPU that torch has not allocated."""
+    storage = torch._C._construct_storage_from_data_pointer(address, torch.device("cuda:0"), size)
+    return torch.empty(0, dtype=torch.uint8, device="cuda:0").set_(storage)
+
+
+def call(function, *arguments):
+    """Calls the driver in the first GPU's context."""
+    torch.cuda.default_stream(0).synchronize()  # which makes that current
+    wide = [ctypes.c_uint64(a) if isinstance(a, int) else a for a in arguments]
+    assert (result := getattr(driver(), function)(*wide)) == 0, f"{function} gave {result}"
+
+
+class Sleeper:
+    """A tensor whose pages can be taken away and replaced, as in vLLM's sleep mode and torch_memory_saver."""
+
+    def __init__(self, size, seed=1):
+        self._size, self._address = -(-size // (2 * MIB)) * 2 * MIB, ctypes.c_uint64()
+        call("cuMemAddressReserve", ctypes.byref(self._address), self._size, 0, 0, 0)
+        self._map()
+        self.tensor = tensor_at(self._address.value, size).copy_(on("cpu", size, seed))
+
+    def _map(self):
+        # Pinned, on GPU 0, open to descriptors and to NICs; and then readable and writable there.
+        properties, access = struct.pack("4iP2B6x", 1, 1, 1, 0, 0, 0, _nics_reach_mappings()), struct.pack("3i", 1, 0, 3)
+        handle = ctypes.c_uint64()
+        call("cuMemCreate", ctypes.byref(handle), self._size, properties, 0)
+        call("cuMemMap", self._address, self._size, 0, handle, 0)
+        call("cuMemRelease", handle)
+        call("cuMemSetAccess", self._address, self._size, access, 1)
+
+    def sleep(self):
+        call("cuMemUnmap", self._address, self._size)
+
+    def wake(self, seed):
+        """torch hears nothing of the new contents."""
+        self._map()
+        self.tensor.data.copy_(on("cpu", len(self.tensor), seed))
+
+
+def _nics_reach_mappings():
+    value = ctypes.c_int()
+    call("cuDeviceGetAttribute", ctypes.byref(value), 110, 0)  # GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED
+    return value.value
 
 
 def stall(seconds):

@@ -10,13 +10,14 @@ import torch
 
 import monarch_rdma
 from engines import ANYWHERE, CONTAINED, needs
-from gpus import LAST, contents, fill_slowly, moved, on, stall
+from gpus import LAST, Sleeper, contents, fill_slowly, moved, on, stall
 from layouts import random_view
 from monarch_rdma import (
     BufferDroppedError,
     PeerUnreachableError,
     RDMAAction,
     RDMABuffer,
+    RDMAError,
     RDMATimeoutError,
     RDMAUnavailableError,
     Replica,
@@ -297,6 +298,36 @@ def test_freed_segments_are_never_used_again_on_either_side(owner):
         del local
         torch.cuda.empty_cache()
     assert len(places) < 4, "no address came back, so this showed nothing"
+
+
+@pytest.mark.filterwarnings("ignore:.*staged through")
+def test_transfers_follow_memory_that_sleeps_and_wakes_on_either_side(owner):
+    buffer, mine = owner("theirs = Sleeper(3 * MIB); data = theirs.tensor; RDMABuffer(data)"), Sleeper(3 * MIB, 9)
+    for seed in (1, 2):
+        buffer.read_into(mine.tensor).get()
+        assert contents(mine.tensor) == pattern(3 * MIB, seed)
+        buffer.write_from(on("cuda:0", 3 * MIB, 7)).get()
+        assert holds(owner, pattern(3 * MIB, 7))
+        owner("theirs.sleep()")
+        with pytest.raises(RDMAError, match="asleep"):
+            buffer.read_into(mine.tensor).get()
+        owner("theirs.wake(seed)", seed=seed + 1)
+        mine.sleep(), mine.wake(9)
+    buffer.drop().get()
+
+
+def test_replica_fills_again_what_has_slept(owner):
+    weights, mine = owner("StateDictBuffer({'a': on('cpu', 5000)})"), Sleeper(5000, 9)
+    with Replica(weights, {"a": mine.tensor}) as replica:
+        replica.pull().get()
+        mine.sleep(), mine.wake(9)
+        assert replica.pull().get() == 0 and contents(mine.tensor) == pattern(5000)
+        mine.sleep()
+        with pytest.raises(ValueError, match="wake its allocator"):
+            replica.pull().get()
+        replica.fetch().get()
+        mine.wake(9)
+        assert replica.apply() == 0 and contents(mine.tensor) == pattern(5000)
 
 
 def test_tensors_of_one_segment_share_a_registration(owner, route):

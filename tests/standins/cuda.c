@@ -30,7 +30,7 @@ struct mapping {
   size_t size;
   struct block *block;
   unsigned long long id;
-  enum { ALLOCATED, OPENED, MAPPED, ACCESSIBLE } kind;
+  enum { ALLOCATED, POOLED, OPENED, MAPPED, ACCESSIBLE } kind;
 };
 
 struct work {
@@ -63,6 +63,7 @@ static struct mapping mappings[MAX_MAPPINGS];
 static int mapping_count;
 static CUdeviceptr arena;      // every address of a GPU's, none of which the CPU may touch
 static char reserved[1 << 18]; // by granule
+static size_t reservation[sizeof reserved]; // the size of the one that each granule is in
 static unsigned long long last_id;
 static __thread CUcontext stack[8];
 static __thread int depth;
@@ -94,6 +95,7 @@ CUresult cuGetErrorString(CUresult error, const char **text) { *text = "the stan
 CUresult cuDeviceGetCount(int *count) { STARTED; *count = GPUS; return 0; }
 CUresult cuDeviceGet(CUdevice *device, int ordinal) { DEVICE(ordinal); *device = ordinal; return 0; }
 CUresult cuDeviceGetName(char *name, int room, CUdevice device) { DEVICE(device); snprintf(name, room, "Stand-in"); return 0; }
+CUresult cuDeviceTotalMem(size_t *size, CUdevice device) { DEVICE(device); *size = GPU_MEMORY; return 0; }
 CUresult cuDeviceGetPCIBusId(char *id, int room, CUdevice device) { DEVICE(device); snprintf(id, room, "00FF:%02X:00.0", device); return 0; }
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) { DEVICE(device); *context = &contexts[device]; return 0; }
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) { *flags = 0, *active = initialised != 0; return 0; }
@@ -163,6 +165,7 @@ static CUdeviceptr reserve(size_t size) {
     MUST(first + count <= sizeof reserved);
   }
   memset(reserved + first, 1, count);
+  for (size_t i = 0; i < count; i++) reservation[first + i] = size;
   return arena + first * GRANULE;
 }
 
@@ -187,6 +190,13 @@ CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
   size = (size + GRANULE - 1) / GRANULE * GRANULE;
   *address = map(reserve(size), new_block(-1, size, current()), ALLOCATED);
   return 0;
+}
+
+CUresult cuMemAllocAsync(CUdeviceptr *address, size_t size, CUstream s) {
+  IN_CONTEXT;
+  CUresult result = cuMemAlloc(address, size);
+  if (!result) find(*address)->kind = POOLED;
+  return result;
 }
 
 CUresult cuMemFree(CUdeviceptr address) {
@@ -216,6 +226,8 @@ CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdev
     case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE: *(char *)value = m->kind == ALLOCATED; break;
     case CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR: *(CUdeviceptr *)value = m->base; break;
     case CU_POINTER_ATTRIBUTE_MAPPING_SIZE: *(size_t *)value = m->size; break;
+    case CU_POINTER_ATTRIBUTE_RANGE_SIZE: *(size_t *)value = reservation[(address - arena) / GRANULE]; break;
+    case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE: *(void **)value = m->kind == POOLED ? contexts : NULL; break;
     case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: *(int *)value = m->block->device; break;
     default: return CUDA_ERROR_INVALID_VALUE;
   }
@@ -416,8 +428,12 @@ static CUresult queue(CUstream s, struct work work) {
 
 CUresult standin_stall(CUstream s, double seconds) { IN_CONTEXT; return queue(s, (struct work){.not_before = now() + seconds}); }
 
+// The documentation does not say what a copy does with addresses that are only reserved.
+static int asleep(CUdeviceptr address) { return !on_host(address) && reserved[(address - arena) / GRANULE] && !find(address); }
+
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream s) {
   IN_CONTEXT;
+  MUST(!asleep(to) && !asleep(from));
   VALID((on_host(to) || covered(to, size)) && (on_host(from) || covered(from, size)));
   return queue(s, (struct work){NULL, to, from, size, 1});
 }

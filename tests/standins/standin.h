@@ -15,6 +15,8 @@
 // Whether a variable's list of words has one.
 static inline int listed(const char *variable, const char *word) { return getenv(variable) && strstr(getenv(variable), word); }
 
+#define GPU_MEMORY (8ul << 30)
+
 // Some of a GPU's pages, mapped where a NIC can copy them. A dma-buf is a file that holds one.
 struct window {
   char *pages;

@@ -9,16 +9,24 @@ from .. import _runtime
 from .gpu import HOST
 from .kinds import is_numpy
 
+UNMAPPED = -1  # as cuda.Unmapped
+
 
 class Backing(_runtime.GoObject):
     """The identity of one allocation. Its registrations end with this object."""
 
-    __slots__ = ("_extent",)
+    __slots__ = ("_extent", "_gpu", "remappable")
 
     def __init__(self, address: int, size: int, gpu: int = HOST) -> None:
         core = _runtime.core or _runtime.start()
         super().__init__(core, core.NewBacking(address, size, gpu))
-        self._extent = address, size
+        self._extent, self._gpu = (address, size), gpu
+        self.remappable = gpu != HOST and self.pages() != 0
+        """Whether its allocator can replace its pages, as vLLM's sleep mode does."""
+
+    def pages(self) -> int:
+        """For remappable memory, a number that changes with its pages, or UNMAPPED."""
+        return self.core.Pages(*self._extent, self._gpu)
 
     def describes(self, address: int, size: int) -> bool:
         return self._extent == (address, size) and self.core is _runtime.core

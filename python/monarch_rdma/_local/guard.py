@@ -125,6 +125,15 @@ def worth_guarding(keepers: Sequence[Any]) -> list[int]:
     return [at for at in storages.values() if len(storages) <= _FEW or keepers[at].nbytes() >= _LARGE]
 
 
+def pages_of(keeper: Any) -> int:
+    """`Backing.pages` for a storage that `backing_of` has seen, or zero if it is not remappable."""
+    for name in ("resize_", "_monarch_rdma"):
+        if type(watcher := keeper.__dict__.get(name)) is Watcher:
+            backing = watcher.backing
+            return backing.pages() if type(backing) is Backing and backing.remappable else 0
+    return 0
+
+
 def backing_of(keeper: Any) -> int:
     """The id of the present allocation behind a location, or zero."""
     if not _runtime.registers:

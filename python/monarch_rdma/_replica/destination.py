@@ -8,8 +8,9 @@ from typing import Any
 
 from .. import _runtime
 from .._future import Future, begin
+from .._local.backing import UNMAPPED
 from .._local.gpu import current_stream, ordinals_of
-from .._local.guard import backing_of, guard, yielding
+from .._local.guard import backing_of, guard, pages_of, yielding
 from .._model.session import Session
 from .mapping import Choice
 from .marks import Mark
@@ -67,7 +68,11 @@ class Destination(_runtime.GoObject):
         return {name: served.get(name) or guard(keeper) for name, keeper in keepers.items()}
 
     def wait_for_gpus(self, choice: Choice, own: Own) -> None:
-        for gpu in ordinals_of(_keepers(choice, own)):
+        keepers = _keepers(choice, own)
+        gpus = ordinals_of(keepers)
+        if gpus and any(type(keeper) is not memoryview and pages_of(keeper) == UNMAPPED for keeper in keepers):
+            raise ValueError("cannot fill a state whose GPU memory is unmapped: wake its allocator up first")
+        for gpu in gpus:
             current_stream(gpu).synchronize()
 
     def serve(self, guards: dict[int, object]) -> None:

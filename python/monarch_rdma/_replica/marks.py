@@ -6,7 +6,7 @@ import itertools
 import weakref
 from typing import Any, NamedTuple
 
-from .._local.guard import Watcher, backing_of
+from .._local.guard import Watcher, backing_of, pages_of
 from .._local.kinds import is_numpy
 from .._local.strided import Layout, Strided, describe
 
@@ -50,6 +50,7 @@ class _Unregistered:
     """Is a watcher's backing where no device needs a real one, so that a resize shows by taking it away."""
 
     __slots__ = ("id",)
+    remappable = False
 
     def __init__(self) -> None:
         self.id = next(_unregistered)
@@ -59,7 +60,9 @@ class _Unregistered:
 
 
 def allocation_of(keeper: Any) -> object:
-    """Equal for as long as a keeper has the same memory. A storage that is freed and refilled has other memory."""
+    """Equal for as long as a keeper has the same memory. A storage that is freed and refilled has other memory,
+    and so has one whose allocator has slept.
+    """
     if type(keeper) is memoryview:
         array: Any = keeper.obj
         while is_numpy(array.base):
@@ -68,11 +71,11 @@ def allocation_of(keeper: Any) -> object:
     backing, attributes = backing_of(keeper), keeper.__dict__
     watcher = attributes.get("resize_") or attributes.setdefault("resize_", Watcher())
     if type(watcher) is not Watcher:  # another library has replaced resize_
-        return backing, _identity(keeper)
+        return backing, _identity(keeper), pages_of(keeper)
     if (present := watcher.backing) is None:
         watcher.storage = weakref.ref(keeper)
         watcher.backing = present = _Unregistered()
-    return present.id
+    return (present.id, present.pages()) if present.remappable else present.id
 
 
 def _identity(keeper: Any) -> object:
