@@ -39,6 +39,12 @@ def register() -> None:
         _registered = True
 
 
+def _await_devices(tensors: list[Any]) -> None:
+    """Ray calls us outside the user's code, so any stream may have work for these tensors."""
+    for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
+        torch.cuda.synchronize(device)
+
+
 @dataclasses.dataclass
 class _Handles(_rdt.TensorTransportMetadata):
     buffers: list[TensorBuffer] = dataclasses.field(default_factory=list)
@@ -69,6 +75,7 @@ class _Transport(_rdt.TensorTransportManager):
 
     def extract_tensor_transport_metadata(self, obj_id: str, rdt_object: list[Any]) -> _Handles:
         handles = _Handles([(t.shape, t.dtype) for t in rdt_object], rdt_object[0].device.type if rdt_object else None)
+        _await_devices(rdt_object)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", RDMATcpFallbackWarning)  # it would point here, in every actor
@@ -88,6 +95,7 @@ class _Transport(_rdt.TensorTransportManager):
     ) -> list[Any]:
         remotes, action = tensor_transport_metadata.buffers, RDMAAction()
         device = tensor_transport_metadata.tensor_device
+        _await_devices(target_buffers or [])
         tensors = target_buffers or [torch.empty(r.shape, dtype=r.dtype, device=device) for r in remotes]
         for tensor, remote in zip(tensors, remotes, strict=True):
             action.read_remote(tensor, remote)

@@ -393,8 +393,8 @@ def test_forked_child_reads_its_parents_gpu_and_is_told_that_it_has_none(route):
 
 
 RAY = """
-import ray, monarch_rdma.ray
-from gpus import contents, on
+import ray, torch, monarch_rdma.ray
+from gpus import contents, fill_slowly, on
 from support import pattern
 
 monarch_rdma.ray.register()
@@ -403,7 +403,11 @@ ray.init(num_cpus=2, num_gpus=1, include_dashboard=False)
 @ray.remote(num_gpus=0.5)
 class Actor:
     @ray.method(tensor_transport="monarch_rdma")
-    def make(self): return on("cuda:0", 5000)
+    def make(self):
+        made = on("cuda:0", 5000, 2)
+        with torch.cuda.stream(torch.cuda.Stream(0)):
+            fill_slowly(made, 1, 0.5)
+        return made
     def check(self, got): return got.device.type, contents(got) == pattern(5000)
 
 source, sink = Actor.remote(), Actor.remote()
@@ -412,7 +416,7 @@ print(ray.get(sink.check.remote(source.make.remote())))
 
 
 @needs("ray")
-def test_ray_keeps_a_tensor_on_the_gpu(two_hosts):
+def test_ray_keeps_a_tensor_on_the_gpu_and_waits_for_every_stream(two_hosts):
     assert "('cuda', True)" in run(*two_hosts[0].wrapper, *CONTAINED, "-c", RAY, env=ANYWHERE).stdout
 
 
