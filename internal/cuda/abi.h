@@ -24,6 +24,7 @@ enum {
   CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_ALL_DEVICES = 200,
   CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER = 100,
   CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS = 1,
+  CU_MEMCPY_SRC_ACCESS_ORDER_STREAM = 1,
   CU_MEMHOSTREGISTER_PORTABLE = 1,
   CU_MEMORYTYPE_HOST = 1,
   CU_MEMORYTYPE_DEVICE = 2,
@@ -50,6 +51,11 @@ struct CUmemAccessDesc_st {
   unsigned kind; // as location.type
   int id; // as location.id
   unsigned flags;
+};
+
+struct CUmemcpyAttributes_st {
+  unsigned srcAccessOrder;
+  unsigned _skip[5];
 };
 
 struct CUDA_MEMCPY2D_st {

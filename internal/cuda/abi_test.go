@@ -18,6 +18,9 @@ func TestDeclarationsMatchTheRealHeader(t *testing.T) {
   _Static_assert(__builtin_types_compatible_p(__typeof__(name), CUresult parameters), #name); \
   _Static_assert(sizeof(#name) == sizeof(TEXT(name)), #name " has a newer version");
 CUDA_FUNCTIONS(CHECK)
+#if CUDA_VERSION >= 13000
+CHECK(cuMemcpyBatchAsync_v2, BATCH_13, )
+#endif
 _Static_assert(sizeof(CUresult) + sizeof(CUdevice) + sizeof(CUpointer_attribute) + sizeof(CUstreamCaptureMode) == 16, "numbers");
 _Static_assert(sizeof(CUdeviceptr) + sizeof(CUmemGenericAllocationHandle) + sizeof(CUcontext) + sizeof(CUstream) == 32, "handles");`
 	assert.Greater(t, abitest.Compare(t, signatures), 50)

@@ -58,6 +58,7 @@ type Device struct {
 	device  C.CUdevice
 	context C.CUcontext
 	size    uint64 // of all its memory
+	batches bool   // short copies may go to the driver together
 	flushes bool   // a NIC's writes need flushing, and can be
 
 	streams   chan C.CUstream // idle, or zero until first used
@@ -163,8 +164,21 @@ func (d *Device) prove() error {
 	}
 	if err != nil {
 		_ = d.Free(own)
+		return err
 	}
-	return err
+	d.batches = true
+	d.batches = d.WithScratch(d.copySampleInHalves) == nil
+	return nil
+}
+
+func (d *Device) copySampleInHalves(page []byte) error {
+	if err := d.Batch(func(q *Queue) {
+		q.Copy(page, d.Sample[:PageSize/2])
+		q.Copy(page[PageSize/2:], d.Sample[PageSize/2:])
+	}); err != nil {
+		return err
+	}
+	return d.Check(page, d.SampleBytes)
 }
 
 // ErrChanged is the failure of a path's proof that has moved the wrong bytes.

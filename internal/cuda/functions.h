@@ -1,6 +1,7 @@
 // The functions taken from libcuda, as X(name, parameters, arguments). Each returns a CUresult.
 #define CUDA_FUNCTIONS(X) \
   X(cuInit, (unsigned flags), (flags)) \
+  X(cuDriverGetVersion, (int *version), (version)) \
   X(cuGetErrorString, (CUresult error, const char **text), (error, text)) \
   X(cuDeviceGet, (CUdevice *device, int ordinal), (device, ordinal)) \
   X(cuDeviceGetCount, (int *count), (count)) \
@@ -41,3 +42,8 @@
   X(cuMemSetAccess, (CUdeviceptr base, size_t size, const struct CUmemAccessDesc_st *access, size_t count), (base, size, access, count)) \
   X(cuMemGetHandleForAddressRange, (void *file, CUdeviceptr address, size_t size, CUmemRangeHandleType type, unsigned long long flags), (file, address, size, type, flags)) \
   X(cuFlushGPUDirectRDMAWrites, (CUflushGPUDirectRDMAWritesTarget target, CUflushGPUDirectRDMAWritesScope scope), (target, scope))
+
+// The parameters of the batched copy, which came in CUDA 12.8 and changed in 13.
+#define BATCH_COPIES CUdeviceptr *, CUdeviceptr *, size_t *, size_t, struct CUmemcpyAttributes_st *, size_t *, size_t
+#define BATCH_12_8 (BATCH_COPIES, size_t *, CUstream)
+#define BATCH_13 (BATCH_COPIES, CUstream)

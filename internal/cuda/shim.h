@@ -1,4 +1,6 @@
 #pragma once
+#include <stdbool.h>
+
 #include "abi.h"
 #include "functions.h"
 
@@ -8,6 +10,9 @@ CUDA_FUNCTIONS(DECLARE)
 
 // Returns NULL, or why the driver cannot be used.
 const char *load_driver(void);
+
+// Queues copies in one call. It fails if the driver lacks that, or refuses any of them.
+bool copy_batch(CUdeviceptr *to, CUdeviceptr *from, size_t *sizes, size_t count, CUstream stream);
 
 // The driver takes these two numbers as pointers, which Go may not make of them.
 static inline CUresult retain_handle(CUmemGenericAllocationHandle *handle, CUdeviceptr address) {

@@ -4,69 +4,8 @@ package cuda
 import "C"
 
 import (
-	"cmp"
-
 	"monarch_rdma/internal/panics"
 )
-
-// Queue is copies on a stream that waits for no other.
-type Queue struct {
-	stream C.CUstream
-	err    error
-	kept   [][]byte // so that Go neither frees nor moves them
-}
-
-// Batch has f queue copies, and returns once they have all ended. Any stream then
-// sees their results.
-func (d *Device) Batch(f func(*Queue)) error {
-	q := &Queue{stream: <-d.streams}
-	defer func() { d.streams <- q.stream }()
-	return d.do(func() error {
-		if q.stream == 0 {
-			var created C.CUstream
-			if err := failure("cuStreamCreate", C.call_cuStreamCreate(&created, C.CU_STREAM_NON_BLOCKING)); err != nil {
-				return err
-			}
-			q.stream = created
-		}
-		f(q)
-		return cmp.Or(q.err, failure("cuStreamSynchronize", C.call_cuStreamSynchronize(q.stream)))
-	})
-}
-
-// Copy is a batch of one.
-func (d *Device) Copy(dst, src []byte) error { return d.Batch(func(q *Queue) { q.Copy(dst, src) }) }
-
-// Copy queues a copy of memory of which one side, or both, is on a GPU.
-func (q *Queue) Copy(dst, src []byte) {
-	if size := min(len(dst), len(src)); size > 0 && q.err == nil {
-		q.kept = append(q.kept, dst, src)
-		q.err = failure("cuMemcpyAsync", C.call_cuMemcpyAsync(addressOf(dst), addressOf(src), C.size_t(size), q.stream))
-	}
-}
-
-// Rows is memory in which rows start Pitch bytes apart, at least their width.
-type Rows struct {
-	Memory []byte
-	Pitch  int64
-}
-
-// CopyRows copies rows between the GPU and the host, and touches nothing between them.
-func (q *Queue) CopyRows(gpu, host Rows, width, height int64, toGPU bool) {
-	if q.err != nil {
-		return
-	}
-	q.kept = append(q.kept, host.Memory)
-	c := C.struct_CUDA_MEMCPY2D_st{WidthInBytes: C.size_t(width), Height: C.size_t(height)}
-	if toGPU {
-		c.dstMemoryType, c.dstDevice, c.dstPitch = C.CU_MEMORYTYPE_DEVICE, addressOf(gpu.Memory), C.size_t(gpu.Pitch)
-		c.srcMemoryType, c.srcHost, c.srcPitch = C.CU_MEMORYTYPE_HOST, C.uintptr_t(addressOf(host.Memory)), C.size_t(host.Pitch)
-	} else {
-		c.srcMemoryType, c.srcDevice, c.srcPitch = C.CU_MEMORYTYPE_DEVICE, addressOf(gpu.Memory), C.size_t(gpu.Pitch)
-		c.dstMemoryType, c.dstHost, c.dstPitch = C.CU_MEMORYTYPE_HOST, C.uintptr_t(addressOf(host.Memory)), C.size_t(host.Pitch)
-	}
-	q.err = failure("cuMemcpy2DAsync", C.call_cuMemcpy2DAsync_v2(&c, q.stream))
-}
 
 // Mark is a point in someone else's stream.
 type Mark struct {

@@ -1,12 +1,14 @@
 """What only the stand-ins can show: devices that lack something, or give the wrong bytes."""
 
+import ctypes
 import json
 import signal
 import sys
 
 import pytest
 
-from monarch_rdma import RDMATimeoutError, RDMAUnavailableError
+from gpus import contents, driver, on
+from monarch_rdma import RDMAAction, RDMABuffer, RDMATimeoutError, RDMAUnavailableError
 from support import MIB, environment, pattern, run
 
 SET_UP = "import ctypes; from gpus import *; heard = Heard()"
@@ -71,7 +73,52 @@ def test_gpu_that_copies_wrongly_is_refused(spawn):
 
 
 def counter(peer, library, name):
-    return peer("ctypes.c_long.in_dll(ctypes.CDLL(library), name).value", library=library, name=name)
+    return peer("import ctypes; ctypes.c_long.in_dll(ctypes.CDLL(library), name).value", library=library, name=name)
+
+
+def own_counter(name):
+    return ctypes.c_long.in_dll(driver(), name).value
+
+
+RUNS = 2000
+
+
+def read_runs(local, buffer):
+    """Reads the first half of each 2 KiB, and returns what that should give."""
+    action = RDMAAction()
+    for run_ in range(RUNS):
+        action.read_remote(local[run_ * 1024 :][:1024], buffer[run_ * 2048 :][:1024])
+    action.submit().get()
+    whole = pattern(RUNS * 2048)
+    return b"".join(whole[at : at + 1024] for at in range(0, len(whole), 2048))
+
+
+@pytest.mark.filterwarnings("ignore:.*staged through")
+@pytest.mark.parametrize("route", ["memory", "tcp"], indirect=True)
+def test_short_runs_take_few_calls_of_the_driver(owner):
+    buffer, local = owner("from gpus import *; RDMABuffer(on('cuda:0', size))", size=RUNS * 2048), on("cuda:0", RUNS * 1024)
+    before = own_counter("standin_copy_calls") + counter(owner, "libcuda.so.1", "standin_copy_calls")
+    assert read_runs(local, buffer) == contents(local)
+    assert own_counter("standin_copy_calls") + counter(owner, "libcuda.so.1", "standin_copy_calls") - before < RUNS / 10
+
+
+WITHOUT_TORCH = """import ctypes
+from monarch_rdma import _local, _native
+_local.gpu.open_gpu(0)
+cuda, context, address = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_uint64()
+cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0), cuda.cuCtxSetCurrent(context)
+cuda.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(size))
+_native.from_base64(_native.load().Expose(address.value, size, 0, False, False)[1])"""
+
+
+@pytest.mark.filterwarnings("ignore:.*staged through")
+@pytest.mark.parametrize(("flaw", "batches"), [("cuda-12.8", True), ("cuda-12.0", False), ("bad-batch", False)])
+def test_copies_are_batched_only_by_a_driver_that_can(spawn, flaw, batches):
+    owner, local = flawed(spawn, flaw, torch=False), bytearray(RUNS * 1024)
+    buffer = RDMABuffer.from_bytes(owner(WITHOUT_TORCH, size=RUNS * 2048))
+    buffer.write_from(pattern(RUNS * 2048)).get()
+    assert read_runs(memoryview(local), buffer) == local
+    assert (counter(owner, "libcuda.so.1", "standin_copy_calls") < RUNS) == batches
 
 
 def test_drop_waits_for_the_holders_mappings_so_that_torch_may_free_the_segment(spawn):

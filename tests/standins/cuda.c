@@ -2,8 +2,8 @@
 //
 // A GPU's addresses fault when the CPU touches them: the bytes are in a memfd that is mapped elsewhere.
 // Queued work is done as late as it may be, when something waits for it. STANDIN_CUDA lists flaws:
-// no-dma-buf, no-peermem and no-ipc refuse, bad-dma-buf, bad-ipc and bad-copy give the wrong bytes,
-// and unordered asks for a NIC's writes to be flushed.
+// no-dma-buf, no-peermem and no-ipc refuse, bad-dma-buf, bad-ipc, bad-copy and bad-batch give the wrong bytes,
+// unordered asks for a NIC's writes to be flushed, and cuda-12.0 and cuda-12.8 are older drivers.
 #define _GNU_SOURCE
 #include <cuda.h>
 #include <fcntl.h>
@@ -67,9 +67,10 @@ static size_t reservation[sizeof reserved]; // the size of the one that each gra
 static unsigned long long last_id;
 static __thread CUcontext stack[8];
 static __thread int depth;
-long standin_flushes, standin_opened, standin_pinned;
+long standin_flushes, standin_opened, standin_pinned, standin_copy_calls;
 
 static int flaw(const char *name) { return listed("STANDIN_CUDA", name); }
+static int driver_version(void) { return flaw("cuda-12.0") ? 12000 : flaw("cuda-12.8") ? 12080 : 13000; }
 static void unlock(int *unused) { pthread_mutex_unlock(&mutex); }
 static int current(void) { return stack[depth - 1] - contexts; }
 
@@ -92,6 +93,7 @@ CUresult cuInit(unsigned flags) {
 }
 
 CUresult cuGetErrorString(CUresult error, const char **text) { *text = "the stand-in refused"; return 0; }
+CUresult cuDriverGetVersion(int *version) { *version = driver_version(); return 0; }
 CUresult cuDeviceGetCount(int *count) { STARTED; *count = GPUS; return 0; }
 CUresult cuDeviceGet(CUdevice *device, int ordinal) { DEVICE(ordinal); *device = ordinal; return 0; }
 CUresult cuDeviceGetName(char *name, int room, CUdevice device) { DEVICE(device); snprintf(name, room, "Stand-in"); return 0; }
@@ -431,11 +433,40 @@ CUresult standin_stall(CUstream s, double seconds) { IN_CONTEXT; return queue(s,
 // The documentation does not say what a copy does with addresses that are only reserved.
 static int asleep(CUdeviceptr address) { return !on_host(address) && reserved[(address - arena) / GRANULE] && !find(address); }
 
-CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream s) {
-  IN_CONTEXT;
+static CUresult copy(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream s) {
   MUST(!asleep(to) && !asleep(from));
   VALID((on_host(to) || covered(to, size)) && (on_host(from) || covered(from, size)));
   return queue(s, (struct work){NULL, to, from, size, 1});
+}
+
+CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream s) {
+  IN_CONTEXT;
+  standin_copy_calls++;
+  return copy(to, from, size, s);
+}
+
+// A batch has no order, so this one goes backwards.
+static CUresult batch(CUdeviceptr *to, CUdeviceptr *from, size_t *sizes, size_t count, CUmemcpyAttributes *how, size_t *firsts, size_t kinds, CUstream s) {
+  IN_CONTEXT;
+  VALID((uintptr_t)s > 2 && kinds == 1 && count && !firsts[0] && how->srcAccessOrder == CU_MEMCPY_SRC_ACCESS_ORDER_STREAM && !how->flags);
+  standin_copy_calls++;
+  CUresult result = 0;
+  while (count-- && !result) result = copy(to[count], from[count], sizes[count] - flaw("bad-batch"), s);
+  return result;
+}
+
+#undef cuMemcpyBatchAsync
+CUresult cuMemcpyBatchAsync_v2(CUdeviceptr *to, CUdeviceptr *from, size_t *sizes, size_t count, CUmemcpyAttributes *how, size_t *firsts,
+                               size_t kinds, CUstream s) {
+  MUST(driver_version() >= 13000);
+  return batch(to, from, sizes, count, how, firsts, kinds, s);
+}
+
+CUresult cuMemcpyBatchAsync(CUdeviceptr *to, CUdeviceptr *from, size_t *sizes, size_t count, CUmemcpyAttributes *how, size_t *firsts,
+                            size_t kinds, size_t *failed, CUstream s) {
+  MUST(driver_version() >= 12080);
+  *failed = SIZE_MAX;
+  return batch(to, from, sizes, count, how, firsts, kinds, s);
 }
 
 static int side(CUmemorytype type, const void *host, CUdeviceptr *address, size_t pitch, const CUDA_MEMCPY2D *c) {
