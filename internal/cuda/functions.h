@@ -25,6 +25,7 @@
   X(cuMemHostRegister_v2, (void *address, size_t size, unsigned flags), (address, size, flags)) \
   X(cuMemHostUnregister, (void *address), (address)) \
   X(cuMemcpyAsync, (CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream), (to, from, size, stream)) \
+  X(cuMemcpyPeerAsync, (CUdeviceptr to, CUcontext to_context, CUdeviceptr from, CUcontext from_context, size_t size, CUstream stream), (to, to_context, from, from_context, size, stream)) \
   X(cuMemcpy2DAsync_v2, (const struct CUDA_MEMCPY2D_st *copy, CUstream stream), (copy, stream)) \
   X(cuPointerGetAttribute, (void *value, CUpointer_attribute attribute, CUdeviceptr address), (value, attribute, address)) \
   X(cuMemGetAddressRange_v2, (CUdeviceptr *base, size_t *size, CUdeviceptr address), (base, size, address)) \

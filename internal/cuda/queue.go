@@ -79,6 +79,14 @@ func (q *Queue) flush() {
 	q.to, q.from, q.sizes = q.to[:0], q.from[:0], q.sizes[:0]
 }
 
+// CopyBetween is Copy from one of this process's GPUs to another. Unless they have access to each
+// other, a plain copy works only on memory from cuMemAlloc.
+func (q *Queue) CopyBetween(to *Device, dst []byte, from *Device, src []byte) {
+	if size := C.size_t(min(len(dst), len(src))); size > 0 && q.err == nil {
+		q.err = failure("cuMemcpyPeerAsync", C.call_cuMemcpyPeerAsync(addressOf(dst), to.context, addressOf(src), from.context, size, q.stream))
+	}
+}
+
 // Rows is memory in which rows start Pitch bytes apart, at least their width.
 type Rows struct {
 	Memory []byte

@@ -206,6 +206,12 @@ func TestGPUFormatsMatchGolden(t *testing.T) {
 	got, err := ParseLoan(goldenLoan)
 	require.NoError(t, err)
 	assert.Equal(t, loan, got)
+	fabric := unhex(goldenRangeHex + "01 0000200000000000 0000400100000000 00" + strings.Repeat("00", 64) + strings.Repeat("ab", 64))
+	loan.File, loan.Fabric = false, true
+	assert.Equal(t, fabric, loan.Append(nil))
+	got, err = ParseLoan(fabric)
+	require.NoError(t, err)
+	assert.Equal(t, loan, got)
 	loan.Base = 1 << 40
 	_, err = ParseLoan(loan.Append(nil))
 	assert.ErrorIs(t, err, ErrProtocol)

@@ -34,18 +34,26 @@ type Loan struct {
 	Base, Size uint64 // the segment's, in the owner
 	File       bool   // a descriptor follows, which is used instead of the handle
 	Handle     [64]byte
+	Fabric     bool // the handle is a fabric's, and not one of CUDA IPC
 }
 
 // Append encodes the loan.
 func (l *Loan) Append(b []byte) []byte {
 	b = le.AppendUint64(le.AppendUint64(append(l.Buffer.Append(b), byte(l.Access)), l.Base), l.Size)
-	return append(append(b, flag(l.File)), l.Handle[:]...)
+	b = append(b, flag(l.File))
+	if l.Fabric { // The first release finds an IPC handle of zeros, and takes another route.
+		b = append(b, make([]byte, len(l.Handle))...)
+	}
+	return append(b, l.Handle[:]...)
 }
 
 // ParseLoan decodes a loan, and checks that its segment holds some of its buffer.
 func ParseLoan(b []byte) (Loan, error) {
 	r := reader{rest: b}
-	l := Loan{ParseRange(r.bytes(RangeSize)), Access(r.u8()), r.u64(), r.u64(), r.u8() != 0, [64]byte(r.bytes(64))}
+	l := Loan{ParseRange(r.bytes(RangeSize)), Access(r.u8()), r.u64(), r.u64(), r.u8() != 0, [64]byte(r.bytes(64)), false}
+	if len(r.rest) >= len(l.Handle) {
+		l.Handle, l.Fabric = [64]byte(r.bytes(64)), true
+	}
 	if max(l.Buffer.Offset, l.Buffer.Size, l.Base, l.Size) > 1<<60 || max(l.Base, l.Buffer.Offset) >= min(l.Base+l.Size, l.Buffer.Offset+l.Buffer.Size) {
 		return l, fmt.Errorf("%w: a segment outside its buffer", ErrProtocol)
 	}

@@ -1,8 +1,8 @@
 package ipc
 
 import (
+	"bytes"
 	"context"
-	"os"
 	"sort"
 	"time"
 
@@ -31,11 +31,7 @@ func NewDialer(gpus transport.GPUs) transport.Dialer {
 	return func(ctx context.Context, peer *link.Peer) (transport.Conn, error) {
 		c := conn{slots: make(chan struct{}, maxBatches)}
 		_, err := peer.DialLocal(ctx, wire.IPCService, func(stream *link.Stream) error {
-			pid, _, err := stream.Credentials()
-			if err != nil {
-				return err
-			}
-			c.loans = &loans{stream: stream, gpu: cuda.Opened(gpus.Local), own: pid == os.Getpid(), segments: map[uint64]*segment{}}
+			c.loans = &loans{stream: stream, gpu: cuda.Opened(gpus.Local), segments: map[uint64]*segment{}}
 			return c.prove(gpus.Remote)
 		})
 		if err != nil {
@@ -59,21 +55,29 @@ func (c conn) prove(remote wire.GPU) error {
 	if _, err := c.stream.Write([]byte{byte(remote)}); err != nil {
 		return err
 	}
-	if err := c.receive(); err != nil {
+	lent, err := wire.ReadMessage(c.stream)
+	var contents wire.Message
+	if err == nil && lent.Code == uint8(wire.OK) {
+		contents, err = wire.ReadMessage(c.stream)
+	}
+	if err != nil {
+		return err
+	}
+	// A sample's bytes are random. The socket's credentials would not do: older gVisor gives the caller's own.
+	if ours := cuda.Opened(remote); ours != nil && bytes.Equal(ours.SampleBytes, contents.Body) {
+		c.own = ours
+	}
+	if err := c.act(lent); err != nil {
 		return err
 	}
 	if sample.err != nil {
 		return sample.err
 	}
-	contents, err := wire.ReadMessage(c.stream)
-	if err != nil {
-		return err
-	}
 	if !isClosed(sample.answered) || sample.size != cuda.PageSize {
 		return wire.ErrProtocol
 	}
 	if err := c.gpu.WithScratch(func(page []byte) error {
-		if err := c.gpu.Batch(func(q *cuda.Queue) { sample.queue(q, wire.Read, 0, page) }); err != nil {
+		if err := c.gpu.Batch(func(q *cuda.Queue) { c.queue(q, sample, wire.Read, 0, page) }); err != nil {
 			return err
 		}
 		return c.gpu.Check(page, contents.Body)
@@ -137,7 +141,7 @@ func (c conn) copy(kind wire.Kind, pieces []transport.Piece, all []*loan) (err e
 			case kind == wire.Write && k.access&wire.Writable == 0:
 				p.Err = wire.ReadOnly.Err()
 			default:
-				k.queue(q, kind, p.Remote().Offset, p.Local())
+				c.queue(q, k, kind, p.Remote().Offset, p.Local())
 			}
 		}
 	})
@@ -148,14 +152,19 @@ func (c conn) copy(kind wire.Kind, pieces []transport.Piece, all []*loan) (err e
 	return err
 }
 
-// queue copies between local memory and the buffer from an offset on.
-func (k *loan) queue(q *cuda.Queue, kind wire.Kind, offset uint64, local []byte) {
+// queue copies between local memory and a loan's buffer from an offset on.
+func (c conn) queue(q *cuda.Queue, k *loan, kind wire.Kind, offset uint64, local []byte) {
 	at := k.address + offset
 	for i := sort.Search(len(k.segments), func(i int) bool { return k.segments[i].end() > at }); len(local) > 0; i++ {
 		remote := k.segments[i].memory[at-k.segments[i].base:]
-		if kind == wire.Read {
+		switch peer := c.own != nil && c.own != c.gpu; {
+		case peer && kind == wire.Read:
+			q.CopyBetween(c.gpu, local, c.own, remote)
+		case peer:
+			q.CopyBetween(c.own, remote, c.gpu, local)
+		case kind == wire.Read:
 			q.Copy(local, remote)
-		} else {
+		default:
 			q.Copy(remote, local)
 		}
 		size := min(len(local), len(remote))

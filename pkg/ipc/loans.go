@@ -17,12 +17,16 @@ import (
 type loans struct {
 	stream  *link.Stream
 	gpu     *cuda.Device
-	own     bool // the owner is this process, which cannot map what it already has
+	own     *cuda.Device // the owner's GPU if the owner is this process, which cannot map what it already has
 	writing sync.Mutex
+	mapping sync.Mutex // keeps Close from coming between a mapping and its record; taken before mu
 
 	mu       sync.RWMutex         // shared by copies
 	byBuffer map[wire.Range]*loan // by name; nil once the stream has ended
 	segments map[uint64]*segment  // by base, which the owner cannot reuse while it is lent
+	// Unmapping may wait for this process's kernels, so it is not done under mu.
+	closing   sequence // of what the owner may not free before, and the returns that follow
+	unmapping sequence // of the rest
 }
 
 // loan is a buffer that has been asked for.
@@ -36,10 +40,11 @@ type loan struct {
 }
 
 type segment struct {
-	base   uint64 // in the owner
-	memory []byte
-	unmap  func()
-	users  int
+	base       uint64 // in the owner
+	memory     []byte
+	unmap      func()
+	keepsPages bool // see [cuda.Share.KeepsPages]
+	users      int
 }
 
 func (s *segment) end() uint64 { return s.base + uint64(len(s.memory)) }
@@ -92,6 +97,10 @@ func (l *loans) receive() error {
 	if err != nil {
 		return err
 	}
+	return l.act(message)
+}
+
+func (l *loans) act(message wire.Message) error {
 	if len(message.Body) < wire.RangeSize {
 		return wire.ErrProtocol
 	}
@@ -106,7 +115,7 @@ func (l *loans) receive() error {
 		l.fail(l.byBuffer[name], unavailable("the owner cannot share its memory: %s", wire.Printable(string(message.Body[wire.RangeSize:]))))
 	case wire.Recall:
 		l.forget(name, wire.Unknown.Err())
-		l.post(returnOf(name))
+		l.closing.then(func() { l.post(returnOf(name)) })
 	default:
 		l.forget(name, wire.Status(message.Code).Err())
 	}
@@ -116,7 +125,7 @@ func (l *loans) receive() error {
 // accept maps the next segment of a loan.
 func (l *loans) accept(name wire.Range, body []byte) error {
 	next, err := wire.ParseLoan(body)
-	share := cuda.Share{Handle: next.Handle, File: -1}
+	share := cuda.Share{Handle: next.Handle, Fabric: next.Fabric, File: -1}
 	if err == nil && next.File {
 		if share.File, err = l.stream.ReceiveFD(); err == nil {
 			defer fd.Close(share.File)
@@ -125,6 +134,8 @@ func (l *loans) accept(name wire.Range, body []byte) error {
 	if err != nil {
 		return err
 	}
+	l.mapping.Lock()
+	defer l.mapping.Unlock()
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	k := l.byBuffer[name]
@@ -139,10 +150,7 @@ func (l *loans) accept(name wire.Range, body []byte) error {
 		return wire.ErrProtocol
 	}
 	if s == nil {
-		s = &segment{base: next.Base, unmap: func() {}}
-		if l.own {
-			s.memory = cuda.Memory(next.Base, next.Size)
-		} else if s.memory, s.unmap, err = l.gpu.Map(share, next.Size); err != nil {
+		if s, err = l.mapSegment(share, next.Base, next.Size); err != nil {
 			l.fail(k, unavailable("cannot map the owner's memory: %w", err))
 			return nil
 		}
@@ -155,6 +163,18 @@ func (l *loans) accept(name wire.Range, body []byte) error {
 	return nil
 }
 
+// mapSegment lets go of mu meanwhile, so that copies go on.
+func (l *loans) mapSegment(share cuda.Share, base, size uint64) (s *segment, err error) {
+	if l.own != nil {
+		return &segment{base: base, memory: cuda.Memory(base, size), unmap: func() {}}, nil
+	}
+	l.mu.Unlock()
+	defer l.mu.Lock()
+	s = &segment{base: base, keepsPages: share.KeepsPages()}
+	s.memory, s.unmap, err = l.gpu.Map(share, size)
+	return s, err
+}
+
 func isClosed(done <-chan struct{}) bool {
 	select {
 	case <-done:
@@ -164,15 +184,20 @@ func isClosed(done <-chan struct{}) bool {
 	}
 }
 
-// fail unmaps what a loan alone was using. The caller holds mu.
+// fail starts unmapping what a loan alone was using. The caller holds mu.
 func (l *loans) fail(k *loan, why error) {
 	if k == nil {
 		return
 	}
 	for _, s := range k.segments {
-		if s.users--; s.users == 0 {
-			s.unmap()
-			delete(l.segments, s.base)
+		if s.users--; s.users > 0 {
+			continue
+		}
+		delete(l.segments, s.base)
+		if s.keepsPages {
+			l.unmapping.then(s.unmap)
+		} else {
+			l.closing.then(s.unmap)
 		}
 	}
 	if k.segments, k.err = nil, why; !isClosed(k.answered) {
@@ -185,14 +210,22 @@ func (l *loans) forget(name wire.Range, why error) {
 	delete(l.byBuffer, name)
 }
 
-// Close returns every loan, and ends the stream.
-func (l *loans) Close() {
+// forgetAll returns a channel that is closed once the owner may free all that it has lent.
+func (l *loans) forgetAll() <-chan struct{} {
+	l.mapping.Lock()
+	defer l.mapping.Unlock()
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for name := range l.byBuffer {
 		l.forget(name, transport.ErrAgain)
 	}
 	l.byBuffer = nil
+	return l.closing.then(func() {})
+}
+
+// Close returns every loan, and ends the stream.
+func (l *loans) Close() {
+	<-l.forgetAll()
 	if l.writing.TryLock() { // without this, the owner only waits a little longer
 		var all sock.Vector
 		all.Add(returnOf(wire.Range{}))

@@ -187,7 +187,7 @@ func (h *session) lend(r *region.Region) error {
 		if err != nil {
 			return h.refuse(buffer, err)
 		}
-		loan := wire.Loan{Buffer: buffer, Access: r.Access, Base: segment.Base, Size: segment.Size, File: share.File >= 0, Handle: share.Handle}
+		loan := wire.Loan{Buffer: buffer, Access: r.Access, Base: segment.Base, Size: segment.Size, File: share.File >= 0, Handle: share.Handle, Fabric: share.Fabric}
 		if err = send(h.stream, uint8(wire.OK), loan.Append(nil)); loan.File {
 			err = errors.Join(err, h.stream.SendFD(share.File))
 			fd.Close(share.File)

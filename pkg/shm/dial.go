@@ -70,6 +70,9 @@ func (c *conn) handshake() (err error) {
 	if c.pid == 0 {
 		return unavailable("the owner is in another pid namespace")
 	}
+	if c.pid == os.Getpid() && c.pid != int(c.owner.PID) {
+		return unavailable("the kernel gives this process's pid as the owner's (SO_PEERCRED), as older gVisor does")
+	}
 	var address [8]byte
 	if _, err := io.ReadFull(c.stream, address[:]); err != nil {
 		return err

@@ -17,6 +17,17 @@ def on(device, size, seed=1):
     return torch.frombuffer(pattern(size, seed), dtype=torch.uint8).to(device, copy=True)
 
 
+def expandable(device, size, seed=1):
+    """As `on`, but in an expandable segment whatever the allocator's settings are."""
+    was = "expandable_segments:True" in os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    try:
+        with torch.cuda.stream(torch.cuda.Stream(device)):  # which has no segments yet
+            return on(device, size, seed)
+    finally:
+        torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{was}")
+
+
 def contents(tensor):
     dense = tensor.cpu().contiguous()
     return ctypes.string_at(dense.data_ptr(), dense.nbytes)  # the test kit has no numpy

@@ -358,7 +358,9 @@ def test_owner_is_a_holder_too(route):
     source, local = on("cuda:0", 3 * MIB), on(LAST, 3 * MIB, 2)
     with TensorBuffer(source) as remote:
         remote.read_into(local).get()
-    assert contents(local) == pattern(3 * MIB)
+        assert contents(local) == pattern(3 * MIB)
+        remote.write_from(on(LAST, 3 * MIB, 3)).get()
+    assert contents(source) == pattern(3 * MIB, 3)
 
 
 def test_dead_owner_is_unreachable_and_a_dead_holder_holds_up_no_drop(route, spawn):

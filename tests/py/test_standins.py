@@ -3,13 +3,15 @@
 import ctypes
 import json
 import signal
+import socket
 import sys
 
 import pytest
+import torch
 
-from gpus import contents, driver, on
-from monarch_rdma import RDMAAction, RDMABuffer, RDMATimeoutError, RDMAUnavailableError
-from support import MIB, environment, pattern, run
+from gpus import Sleeper, call, contents, driver, on, stall, tensor_at
+from monarch_rdma import RDMAAction, RDMABuffer, RDMATimeoutError, RDMAUnavailableError, stats
+from support import MIB, environment, eventually, pattern, read, run
 
 SET_UP = "import ctypes; from gpus import *; heard = Heard()"
 BOTH_WAYS = """local = on("cuda:0", buffer.size(), 2)
@@ -132,6 +134,74 @@ def test_drop_waits_for_the_holders_mappings_so_that_torch_may_free_the_segment(
     holder.resume()
     owner("buffer.drop().get(); del data; torch.cuda.empty_cache()")  # which would abort
     assert counter(holder, "libcuda.so.1", "standin_opened") == 0
+
+
+on_one_host = pytest.mark.parametrize("route", ["memory"], indirect=True)
+
+
+def expandable_buffer(owner, size, seed=1, cuda=""):
+    source = """from gpus import *
+os.environ["STANDIN_CUDA"] = cuda
+torch.cuda.empty_cache()
+data = expandable("cuda:0", size, seed)
+os.environ["STANDIN_CUDA"] = ""
+RDMABuffer(data)"""
+    return owner(source, size=size, seed=seed, cuda=cuda)
+
+
+@on_one_host
+def test_segment_with_only_a_fabric_handle_is_mapped(owner):
+    local, before = on("cuda:0", 3 * MIB, 2), own_counter("standin_unmaps")
+    with expandable_buffer(owner, 3 * MIB, cuda="fabric") as buffer:
+        buffer.read_into(local).get()
+    assert contents(local) == pattern(3 * MIB)
+    eventually(lambda: own_counter("standin_unmaps") > before)
+
+
+@on_one_host
+def test_holders_kernels_hold_up_neither_a_drop_nor_its_other_copies(owner):
+    dropped, kept, local = expandable_buffer(owner, 3 * MIB), expandable_buffer(owner, 3 * MIB, 2), on("cuda:0", 3 * MIB)
+    dropped.read_into(local).get()
+    held, before = ctypes.c_long.in_dll(driver(), "standin_held"), own_counter("standin_unmaps")
+    held.value = 1
+    try:
+        with torch.cuda.stream(torch.cuda.Stream(0)):
+            stall(0)
+        dropped.drop(timeout=30).get()
+        eventually(lambda: own_counter("standin_unmaps") > before)
+        kept.read_into(local).get()
+    finally:
+        held.value = 0
+    assert contents(local) == pattern(3 * MIB, 2)
+
+
+LISTENER = """import socket
+for descriptor in map(int, os.listdir("/proc/self/fd")):
+    try:
+        found = socket.socket(fileno=os.dup(descriptor))
+    except OSError:
+        continue
+    if found.family == socket.AF_UNIX and found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as courier:
+            courier.connect(address)
+            socket.send_fds(courier, [b"."], [descriptor])"""
+
+
+@on_one_host
+def test_owner_is_not_taken_for_this_process_where_the_kernel_gives_our_own_pid(route, spawn, caplog):
+    caplog.set_level("INFO", "monarch_rdma")
+    owner, local = flawed(spawn), on("cuda:0", 1000, 2)
+    on_gpu, on_host = owner("RDMABuffer(on('cuda:0', 1000))"), owner.expose(1000)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as mailbox:
+        mailbox.bind("")
+        owner(LISTENER, address=mailbox.getsockname())
+        with socket.socket(fileno=socket.recv_fds(mailbox, 1, 1)[1][0]) as listener:
+            listener.listen()  # Linux now gives our pid to whoever connects, as older gVisor always does
+    before = own_counter("standin_opened")
+    on_gpu.read_into(local).get()
+    assert (contents(local), own_counter("standin_opened")) == (pattern(1000), before + 1)
+    assert read(on_host) == pattern(1000)
+    eventually(lambda: "older gVisor" in caplog.text)
 
 
 def test_nics_writes_are_flushed_and_a_freed_segment_is_let_go(spawn):

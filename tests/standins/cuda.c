@@ -4,6 +4,7 @@
 // Queued work is done as late as it may be, when something waits for it. STANDIN_CUDA lists flaws:
 // no-dma-buf, no-peermem and no-ipc refuse, bad-dma-buf, bad-ipc, bad-copy and bad-batch give the wrong bytes,
 // unordered asks for a NIC's writes to be flushed, and cuda-12.0 and cuda-12.8 are older drivers.
+// With fabric, memory that is made for sharing has only a fabric handle, as torch's has where there is a fabric.
 #define _GNU_SOURCE
 #include <cuda.h>
 #include <fcntl.h>
@@ -19,7 +20,7 @@
 enum { GPUS = 2, GRANULE = 2 << 20, MAX_PITCH = 1 << 24, MAX_MAPPINGS = 4096 };
 
 struct block { // physical memory
-  int file, device, users, exportable;
+  int file, device, users, exportable; // that is the types of handle
   size_t size;
   unsigned long long id;
   char *bytes;
@@ -67,7 +68,8 @@ static size_t reservation[sizeof reserved]; // the size of the one that each gra
 static unsigned long long last_id;
 static __thread CUcontext stack[8];
 static __thread int depth;
-long standin_flushes, standin_opened, standin_pinned, standin_copy_calls;
+long standin_flushes, standin_opened, standin_pinned, standin_copy_calls, standin_unmaps;
+long standin_held; // while a test has this set, no stall ends
 
 static int flaw(const char *name) { return listed("STANDIN_CUDA", name); }
 static int driver_version(void) { return flaw("cuda-12.0") ? 12000 : flaw("cuda-12.8") ? 12080 : 13000; }
@@ -256,7 +258,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CU
   VALID(size && size % GRANULE == 0);
   REFUSE(prop->requestedHandleTypes & ~CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, CUDA_ERROR_NOT_PERMITTED);
   struct block *b = new_block(-1, size, prop->location.id);
-  b->exportable = prop->requestedHandleTypes != 0;
+  b->exportable = prop->requestedHandleTypes && flaw("fabric") ? CU_MEM_HANDLE_TYPE_FABRIC : prop->requestedHandleTypes;
   *handle = (CUmemGenericAllocationHandle)b;
   return 0;
 }
@@ -269,8 +271,12 @@ CUresult cuMemMap(CUdeviceptr base, size_t size, size_t offset, CUmemGenericAllo
   return 0;
 }
 
+static void wait_for_all(void);
+
 CUresult cuMemUnmap(CUdeviceptr base, size_t size) {
   STARTED;
+  standin_unmaps++;
+  wait_for_all();
   for (CUdeviceptr end = base + size; base < end;) {
     struct mapping *m = find(base);
     VALID(m && m->base == base && m->kind >= MAPPED && base + m->size <= end);
@@ -340,16 +346,23 @@ CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle *handle, void 
 
 CUresult cuMemExportToShareableHandle(void *file, CUmemGenericAllocationHandle handle, CUmemAllocationHandleType type, unsigned long long flags) {
   STARTED;
-  VALID(((struct block *)handle)->exportable && type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && !flags);
-  *(int *)file = fcntl(((struct block *)handle)->file, F_DUPFD_CLOEXEC, 0);
+  struct block *b = (struct block *)handle;
+  VALID(b->exportable & type && !flags);
+  if (type == CU_MEM_HANDLE_TYPE_FABRIC) {
+    snprintf(file, sizeof(CUmemFabricHandle), "/proc/%d/fd/%d", getpid(), b->file);
+  } else {
+    *(int *)file = fcntl(b->file, F_DUPFD_CLOEXEC, 0);
+  }
   return 0;
 }
 
 CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, void *file, CUmemAllocationHandleType type) {
   IN_CONTEXT;
-  off_t size = lseek((intptr_t)file, 0, SEEK_END);
-  VALID(size > 0 && type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
-  *handle = (CUmemGenericAllocationHandle)new_block(fcntl((intptr_t)file, F_DUPFD_CLOEXEC, 0), size, current());
+  VALID(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR || type == CU_MEM_HANDLE_TYPE_FABRIC);
+  int ours = type == CU_MEM_HANDLE_TYPE_FABRIC ? open(file, O_RDWR | O_CLOEXEC) : fcntl((intptr_t)file, F_DUPFD_CLOEXEC, 0);
+  off_t size = lseek(ours, 0, SEEK_END);
+  VALID(size > 0);
+  *handle = (CUmemGenericAllocationHandle)new_block(ours, size, current());
   return 0;
 }
 
@@ -411,7 +424,7 @@ static void perform(struct work *w) {
 static void wait_for(CUstream s, unsigned long count) {
   while (s->done < count) {
     struct work *w = s->first;
-    if (now() < w->not_before) {
+    if (w->not_before && (standin_held || now() < w->not_before)) {
       pthread_mutex_unlock(&mutex), usleep(1000), pthread_mutex_lock(&mutex);
     } else {
       perform(w), s->first = w->next, s->done++, free(w);
@@ -439,9 +452,22 @@ static CUresult copy(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream s) 
   return queue(s, (struct work){NULL, to, from, size, 1});
 }
 
+// The GPUs have no access to each other. So only a peer copy joins them, unless both sides are from cuMemAlloc.
+static CUresult plain_copy(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream s) {
+  struct mapping *a = find(to), *b = find(from);
+  VALID(!a || !b || a->block->device == b->block->device || a->kind == OPENED || b->kind == OPENED || (a->kind == ALLOCATED && b->kind == ALLOCATED));
+  return copy(to, from, size, s);
+}
+
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream s) {
   IN_CONTEXT;
   standin_copy_calls++;
+  return plain_copy(to, from, size, s);
+}
+
+CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr from, CUcontext from_context, size_t size, CUstream s) {
+  IN_CONTEXT;
+  VALID(find(to) && find(to)->block->device == to_context - contexts && find(from) && find(from)->block->device == from_context - contexts);
   return copy(to, from, size, s);
 }
 
@@ -451,7 +477,7 @@ static CUresult batch(CUdeviceptr *to, CUdeviceptr *from, size_t *sizes, size_t 
   VALID((uintptr_t)s > 2 && kinds == 1 && count && !firsts[0] && how->srcAccessOrder == CU_MEMCPY_SRC_ACCESS_ORDER_STREAM && !how->flags);
   standin_copy_calls++;
   CUresult result = 0;
-  while (count-- && !result) result = copy(to[count], from[count], sizes[count] - flaw("bad-batch"), s);
+  while (count-- && !result) result = plain_copy(to[count], from[count], sizes[count] - flaw("bad-batch"), s);
   return result;
 }
 
@@ -493,12 +519,12 @@ CUresult cuStreamCreate(CUstream *s, unsigned flags) {
 CUresult cuStreamQuery(CUstream s) { IN_CONTEXT; return named(s)->first ? CUDA_ERROR_NOT_READY : 0; }
 CUresult cuStreamSynchronize(CUstream s) { IN_CONTEXT; wait_for(named(s), named(s)->queued); return 0; }
 
-CUresult cuCtxSynchronize(void) {
-  IN_CONTEXT;
+static void wait_for_all(void) {
   for (CUstream s = streams; s; s = s->next) wait_for(s, s->queued);
-  wait_for(named(NULL), named(NULL)->queued);
-  return 0;
+  if (depth) wait_for(named(NULL), named(NULL)->queued);
 }
+
+CUresult cuCtxSynchronize(void) { IN_CONTEXT; wait_for_all(); return 0; }
 
 CUresult cuEventCreate(CUevent *event, unsigned flags) { IN_CONTEXT; *event = calloc(1, sizeof **event); return 0; }
 CUresult cuEventRecord(CUevent event, CUstream s) { IN_CONTEXT; *event = (struct CUevent_st){named(s), named(s)->queued}; return 0; }
