@@ -30,6 +30,11 @@ func Pages(address, size, ordinal int64) (int64, error) {
 	return number(func() (int64, error) { return deviceOf(ordinal).Pages(memory(address, size)), nil })
 }
 
+// RefuseCapture is [cuda.Device.RefuseCapture].
+func RefuseCapture(ordinal, stream int64) (int64, error) {
+	return nothing(func() error { return deviceOf(ordinal).RefuseCapture(uintptr(stream)) })
+}
+
 // After is [rdma.Action.After], for an action or a plan.
 func After(id, ordinal, stream int64) (int64, error) {
 	return nothing(func() error {

@@ -5,7 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-typedef unsigned CUresult, CUdevice_attribute, CUpointer_attribute, CUstreamCaptureMode, CUmemRangeHandleType;
+typedef unsigned CUresult, CUdevice_attribute, CUpointer_attribute, CUstreamCaptureMode, CUstreamCaptureStatus, CUmemRangeHandleType;
 typedef unsigned CUmemAllocationHandleType, CUflushGPUDirectRDMAWritesTarget, CUflushGPUDirectRDMAWritesScope;
 typedef int CUdevice;
 typedef unsigned long long CUdeviceptr, CUmemGenericAllocationHandle;
@@ -41,6 +41,7 @@ enum {
   CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR = 19,
   CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID = 20,
   CU_STREAM_CAPTURE_MODE_RELAXED = 2,
+  CU_STREAM_CAPTURE_STATUS_NONE = 0,
   CU_STREAM_NON_BLOCKING = 1,
 };
 

@@ -21,7 +21,7 @@ CUDA_FUNCTIONS(CHECK)
 #if CUDA_VERSION >= 13000
 CHECK(cuMemcpyBatchAsync_v2, BATCH_13, )
 #endif
-_Static_assert(sizeof(CUresult) + sizeof(CUdevice) + sizeof(CUpointer_attribute) + sizeof(CUstreamCaptureMode) == 16, "numbers");
+_Static_assert(sizeof(CUresult) + sizeof(CUdevice) + sizeof(CUpointer_attribute) + sizeof(CUstreamCaptureMode) + sizeof(CUstreamCaptureStatus) == 20, "numbers");
 _Static_assert(sizeof(CUdeviceptr) + sizeof(CUmemGenericAllocationHandle) + sizeof(CUcontext) + sizeof(CUstream) == 32, "handles");`
 	assert.Greater(t, abitest.Compare(t, signatures), 50)
 }

@@ -14,6 +14,7 @@
   X(cuCtxPopCurrent_v2, (CUcontext *context), (context)) \
   X(cuThreadExchangeStreamCaptureMode, (CUstreamCaptureMode *mode), (mode)) \
   X(cuStreamCreate, (CUstream *stream, unsigned flags), (stream, flags)) \
+  X(cuStreamIsCapturing, (CUstream stream, CUstreamCaptureStatus *status), (stream, status)) \
   X(cuStreamQuery, (CUstream stream), (stream)) \
   X(cuStreamSynchronize, (CUstream stream), (stream)) \
   X(cuEventCreate, (CUevent *event, unsigned flags), (event, flags)) \

@@ -4,6 +4,7 @@ package cuda
 import "C"
 
 import (
+	"monarch_rdma/internal/fault"
 	"monarch_rdma/internal/panics"
 )
 
@@ -13,9 +14,29 @@ type Mark struct {
 	Err     error // valid once it is reached
 }
 
+var errCapturing = fault.Errorf(fault.Invalid,
+	"the stream is capturing a CUDA graph, which cannot include monarch_rdma's work: do this outside the capture")
+
+// RefuseCapture fails if a stream is capturing a graph, which querying it or waiting for it would spoil.
+func (d *Device) RefuseCapture(stream uintptr) error {
+	return d.do(func() error { return refuseCapture(stream) })
+}
+
+func refuseCapture(stream uintptr) error {
+	var status C.CUstreamCaptureStatus
+	err := failure("cuStreamIsCapturing", C.call_cuStreamIsCapturing(C.CUstream(stream), &status))
+	if err == nil && status != C.CU_STREAM_CAPTURE_STATUS_NONE {
+		return errCapturing
+	}
+	return err
+}
+
 // Mark returns the end of the work now queued on a stream, or nil if there is none.
 func (d *Device) Mark(stream uintptr) (mark *Mark, err error) {
 	err = d.do(func() error {
+		if err := refuseCapture(stream); err != nil {
+			return err
+		}
 		if result := C.call_cuStreamQuery(C.CUstream(stream)); result != C.CUDA_ERROR_NOT_READY {
 			return failure("cuStreamQuery", result)
 		}

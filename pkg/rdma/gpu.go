@@ -37,7 +37,8 @@ func (g GPU) NewBacking(allocation []byte) Backing {
 func OnGPU(g GPU) ExposeOption { return func(e *exposure) { e.gpu = g.device } }
 
 // After has later runs wait, within their timeouts, for the work that is now queued
-// on a stream of the GPU: a CUstream, or zero for the default one.
+// on a stream of the GPU: a CUstream, or zero for the default one. It refuses a stream
+// that is capturing a graph.
 func (a *Action) After(g GPU, stream uintptr) error {
 	mark, err := g.device.Mark(stream)
 	if mark != nil {

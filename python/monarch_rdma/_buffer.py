@@ -11,7 +11,7 @@ from ._errors import UnsupportedTypeError
 from ._future import Future, begin, keep, may_skip_ticket
 from ._handle import Handle, as_bytes
 from ._local.flat import LocalMemory, locate, mark_written
-from ._local.gpu import HOST, current_stream, ordinal_of
+from ._local.gpu import HOST, await_stream, current_stream, ordinal_of
 from ._local.guard import backing_of, guard
 from ._native import from_base64, hot
 
@@ -37,7 +37,7 @@ class RDMABuffer(hot.Buffer, Handle):
         if size:
             _runtime.warn_of_tcp(core)
         if (gpu := ordinal_of(keeper) if _runtime.gpus else HOST) != HOST:
-            current_stream(gpu).synchronize()
+            await_stream(gpu)
         guarded, immutable = guard(keeper, address, size, data), type(keeper) is memoryview and keeper.readonly
         buffer_id, handle = core.Expose(address, size, gpu, bool(readonly), immutable)
         _runtime.exposed[buffer_id] = guarded

@@ -1,5 +1,6 @@
 """CUDA tensors, made and checked with whole copies alone, since the stand-ins run no kernel."""
 
+import contextlib
 import ctypes
 import logging
 import os
@@ -87,6 +88,20 @@ def _nics_reach_mappings():
     value = ctypes.c_int()
     call("cuDeviceGetAttribute", ctypes.byref(value), 110, 0)  # GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED
     return value.value
+
+
+@contextlib.contextmanager
+def capturing():
+    """Captures a graph on a new current stream, and fails unless that ends intact."""
+    with torch.cuda.stream(stream := torch.cuda.Stream(0)):
+        call("cuStreamBeginCapture_v2", stream.cuda_stream, 2)  # relaxed
+        graph = ctypes.c_void_p()
+        try:
+            yield
+        finally:
+            result = driver().cuStreamEndCapture(ctypes.c_void_p(stream.cuda_stream), ctypes.byref(graph))
+        assert result == 0, "the capture was spoilt"
+        call("cuGraphDestroy", graph)
 
 
 def stall(seconds):

@@ -10,7 +10,7 @@ import torch
 
 import monarch_rdma
 from engines import ANYWHERE, CONTAINED, needs
-from gpus import LAST, Sleeper, contents, fill_slowly, moved, on, stall
+from gpus import LAST, Sleeper, capturing, contents, fill_slowly, moved, on, stall
 from layouts import random_view
 from monarch_rdma import (
     BufferDroppedError,
@@ -264,6 +264,25 @@ with torch.cuda.stream(torch.cuda.Stream(0)):
     buffer = RDMABuffer(data)
 buffer"""
     assert read(owner(source)) == pattern(1000, 2)
+
+
+def test_stream_that_is_capturing_is_refused_and_its_graph_stays_whole():
+    local = on("cuda:0", 100, 2)
+    with RDMABuffer(pattern(100)) as buffer, StateDictBuffer({"a": on("cpu", 100)}) as weights:
+        action = RDMAAction().read_remote(local, buffer)
+        with Replica(weights, {"a": local}) as replica, capturing():
+            for use in (
+                lambda: buffer.read_into(local).get(),
+                lambda: action.submit().get(),
+                lambda: weights.read_into({"a": local}).get(),
+                lambda: replica.pull().get(),
+                lambda: RDMABuffer(local),
+                lambda: TensorBuffer(local),
+                lambda: StateDictBuffer({"a": local}, snapshots=1),
+            ):
+                with pytest.raises(ValueError, match="capturing a CUDA graph"):
+                    use()
+    assert contents(local) == pattern(100, 2)
 
 
 def test_busy_stream_holds_up_neither_the_call_nor_its_timeout(owner):

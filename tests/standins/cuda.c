@@ -45,6 +45,7 @@ struct CUstream_st {
   struct work *first, *last;
   unsigned long queued, done;
   struct CUstream_st *next;
+  CUstreamCaptureStatus capture;
 };
 
 struct CUevent_st {
@@ -516,8 +517,22 @@ CUresult cuStreamCreate(CUstream *s, unsigned flags) {
   return 0;
 }
 
-CUresult cuStreamQuery(CUstream s) { IN_CONTEXT; return named(s)->first ? CUDA_ERROR_NOT_READY : 0; }
-CUresult cuStreamSynchronize(CUstream s) { IN_CONTEXT; wait_for(named(s), named(s)->queued); return 0; }
+// A capture records nothing here. It can only be spoilt.
+CUresult cuStreamBeginCapture(CUstream s, CUstreamCaptureMode mode) { IN_CONTEXT; VALID((uintptr_t)s > 2); s->capture = CU_STREAM_CAPTURE_STATUS_ACTIVE; return 0; }
+CUresult cuStreamIsCapturing(CUstream s, CUstreamCaptureStatus *status) { IN_CONTEXT; *status = named(s)->capture; return 0; }
+CUresult cuGraphDestroy(CUgraph graph) { return 0; }
+
+CUresult cuStreamEndCapture(CUstream s, CUgraph *graph) {
+  IN_CONTEXT;
+  int intact = s->capture == CU_STREAM_CAPTURE_STATUS_ACTIVE;
+  s->capture = CU_STREAM_CAPTURE_STATUS_NONE;
+  return intact ? 0 : CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
+}
+
+#define NOT_CAPTURING(s) REFUSE(named(s)->capture, (named(s)->capture = CU_STREAM_CAPTURE_STATUS_INVALIDATED, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED))
+
+CUresult cuStreamQuery(CUstream s) { IN_CONTEXT; NOT_CAPTURING(s); return named(s)->first ? CUDA_ERROR_NOT_READY : 0; }
+CUresult cuStreamSynchronize(CUstream s) { IN_CONTEXT; NOT_CAPTURING(s); wait_for(named(s), named(s)->queued); return 0; }
 
 static void wait_for_all(void) {
   for (CUstream s = streams; s; s = s->next) wait_for(s, s->queued);

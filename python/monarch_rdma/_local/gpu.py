@@ -53,3 +53,11 @@ def ordinals_of(keepers: Iterable[Any]) -> set[int]:
 
 def current_stream(ordinal: int) -> Any:
     return imported("torch").cuda.current_stream(ordinal)
+
+
+def await_stream(ordinal: int) -> None:
+    """Blocks until the current stream's work has ended."""
+    open_gpu(ordinal)  # which fails in a forked child
+    stream = current_stream(ordinal)
+    (_runtime.core or _runtime.start()).RefuseCapture(ordinal, stream.cuda_stream)
+    stream.synchronize()

@@ -8,7 +8,7 @@ from .._errors import UnsupportedTypeError
 from .._native import imported
 from .dtypes import dtype_name
 from .flat import Location, check_tensor, storage_of
-from .gpu import HOST, current_stream, ordinal_of
+from .gpu import HOST, await_stream, ordinal_of
 from .guard import guard
 from .kinds import is_exporter, is_instance, is_numpy, is_torch
 from .sharded import check_dims, part_of
@@ -105,7 +105,7 @@ def expose(local: Strided, readonly: bool, immutable: bool = False) -> str:
     core = _runtime.core or _runtime.start()
     address, size, keeper, _ = local.span
     if (gpu := ordinal_of(keeper) if _runtime.gpus else HOST) != HOST:
-        current_stream(gpu).synchronize()
+        await_stream(gpu)
     guarded, layout = guard(keeper, address, size, local.tensor), as_document(local.layout)
     buffer_id, handle = core.ExposeTensor(address, size, gpu, readonly, immutable or local.immutable, layout)
     _runtime.exposed[buffer_id] = guarded

@@ -10,7 +10,7 @@ from typing import Any
 from .. import _runtime
 from .._errors import refuse
 from .._local import guard
-from .._local.gpu import current_stream, ordinals_of
+from .._local.gpu import await_stream, ordinals_of
 from .._local.kinds import is_exporter
 from .._local.sharded import TensorShard
 from .._local.strided import Place, Strided, describe, place_of
@@ -117,7 +117,7 @@ class Source(ABC):
 
     def _await_gpus(self) -> None:
         for gpu in self._gpus:
-            current_stream(gpu).synchronize()
+            await_stream(gpu)
 
     @abstractmethod
     def _open(self, flat: Flat, text: str, version: int) -> tuple[int, str]:

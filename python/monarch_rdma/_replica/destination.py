@@ -9,7 +9,7 @@ from typing import Any
 from .. import _runtime
 from .._future import Future, begin
 from .._local.backing import UNMAPPED
-from .._local.gpu import current_stream, ordinals_of
+from .._local.gpu import await_stream, ordinals_of
 from .._local.guard import backing_of, guard, pages_of, yielding
 from .._model.session import Session
 from .mapping import Choice
@@ -73,7 +73,7 @@ class Destination(_runtime.GoObject):
         if gpus and any(type(keeper) is not memoryview and pages_of(keeper) == UNMAPPED for keeper in keepers):
             raise ValueError("cannot fill a state whose GPU memory is unmapped: wake its allocator up first")
         for gpu in gpus:
-            current_stream(gpu).synchronize()
+            await_stream(gpu)
 
     def serve(self, guards: dict[int, object]) -> None:
         """Comes before a pull, which may let other replicas read the state from then on."""
