@@ -11,14 +11,15 @@ import (
 // gpus is those that have been opened, by ordinal. The host's ordinal is -1.
 var gpus table[rdma.GPU]
 
-// OpenGPU has to succeed before any other use of an ordinal.
+// OpenGPU has to succeed before any other use of an ordinal. Its value is whether the GPU has dma-buf.
 func OpenGPU(ticket int64, timeout float64, ordinal int64) (int64, error) { //nolint:revive // gopy needs every parameter named
 	return inBackground(ticket, func() (any, error) {
 		g, err := rdma.OpenGPU(int(ordinal))
-		if err == nil {
-			gpus.set(ordinal, g)
+		if err != nil {
+			return nil, err
 		}
-		return nil, err
+		gpus.set(ordinal, g)
+		return deviceOf(ordinal).HasDMABuf(), nil
 	})
 }
 

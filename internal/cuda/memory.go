@@ -59,16 +59,35 @@ func (d *Device) openFile(call string, f func(file unsafe.Pointer) C.CUresult) (
 	return fd.Open(func() (int, error) { return int(file), nil })
 }
 
+// HasDMABuf reports whether the driver offers [Device.DMABuf].
+func (d *Device) HasDMABuf() bool {
+	return attribute(d.device, C.CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) != 0
+}
+
+// Coherent reports whether the GPU has a link of its own to the CPU, as on Grace. A dma-buf goes by that.
+func (d *Device) Coherent() bool {
+	return attribute(d.device, C.CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES) != 0
+}
+
 // DMABuf returns a descriptor by which a NIC can reach some memory, and where in it that starts.
 func (d *Device) DMABuf(address uintptr, size uint64) (file int, offset uint64, err error) {
-	if attribute(d.device, C.CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) == 0 {
+	return d.dmaBuf(address, size, 0)
+}
+
+// DMABufOverPCIe is DMABuf by the PCIe port of a GPU that is coherent.
+func (d *Device) DMABufOverPCIe(address uintptr, size uint64) (file int, offset uint64, err error) {
+	return d.dmaBuf(address, size, C.CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE)
+}
+
+func (d *Device) dmaBuf(address uintptr, size uint64, flags C.ulonglong) (file int, offset uint64, err error) {
+	if !d.HasDMABuf() {
 		return -1, 0, errors.New("the GPU's driver does not offer it")
 	}
 	page := uint64(os.Getpagesize())
 	offset = uint64(address) % page
 	file, err = d.openFile("cuMemGetHandleForAddressRange", func(file unsafe.Pointer) C.CUresult {
 		return C.call_cuMemGetHandleForAddressRange(file, C.CUdeviceptr(uint64(address)-offset), C.size_t((offset+size+page-1)/page*page),
-			C.CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0)
+			C.CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, flags)
 	})
 	return file, offset, err
 }

@@ -33,9 +33,12 @@ func (n *nic) registerFuncFor(gpu *cuda.Device) (registerFunc, error) {
 		return n.device.RegisterDMABuf(file, offset, size, iova, access)
 	}
 	var problems []any
-	for _, w := range []registerFunc{dmaBuf, n.device.Register} {
+	for i, w := range []registerFunc{dmaBuf, n.byPeermem(gpu)} {
 		err := gpu.WithScratch(func(page []byte) error { return n.prove(w, gpu, page) })
 		if err == nil {
+			if isDMABuf := i == 0; isDMABuf {
+				w = n.preferPCIe(gpu, w)
+			}
 			n.registerFuncs.Store(gpu, w)
 			return w, nil
 		}

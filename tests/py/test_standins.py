@@ -5,12 +5,13 @@ import json
 import signal
 import socket
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
-from gpus import Sleeper, call, contents, driver, on, stall, tensor_at
-from monarch_rdma import RDMAAction, RDMABuffer, RDMATimeoutError, RDMAUnavailableError, stats
+from gpus import Sleeper, contents, driver, on, stall
+from monarch_rdma import RDMAAction, RDMABuffer, RDMATimeoutError, RDMAUnavailableError
 from support import MIB, environment, eventually, pattern, read, run
 
 SET_UP = "import ctypes; from gpus import *; heard = Heard()"
@@ -20,8 +21,8 @@ assert contents(local) == pattern(buffer.size())
 buffer.write_from(on("cuda:0", buffer.size(), 3)).get()"""
 
 
-def flawed(spawn, cuda="", nics="", torch=True, **settings):
-    peer = spawn(wrapper=("env", f"STANDIN_CUDA={cuda}", f"STANDIN_NICS={nics}"), **settings)
+def flawed(spawn, cuda="", nics="", torch=True, wrapper=(), **settings):
+    peer = spawn(wrapper=(*wrapper, "env", f"STANDIN_CUDA={cuda}", f"STANDIN_NICS={nics}"), **settings)
     peer(SET_UP if torch else "import logging; logging.disable()")
     return peer
 
@@ -213,6 +214,54 @@ def test_nics_writes_are_flushed_and_a_freed_segment_is_let_go(spawn):
 count = ctypes.c_long.in_dll(ctypes.CDLL("libibverbs.so.1"), "standin_windows_closed")
 eventually(lambda: count.value >= closed + 2)"""
     holder(source, closed=closed)
+
+
+over_ibverbs = pytest.mark.parametrize("route", ["ibverbs"], indirect=True)
+
+
+@over_ibverbs
+def test_holder_lets_go_of_memory_that_sleeps(owner):
+    def gpu_files():
+        return {line.split()[4] for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:gpu" in line}
+
+    before = gpu_files()
+    mine = Sleeper(5000, 2)
+    pages = gpu_files() - before
+    owner.expose(5000).read_into(mine.tensor).get()
+    assert pages and contents(mine.tensor) == pattern(5000)
+    mine.sleep()
+    eventually(lambda: not pages & gpu_files())
+
+
+# A host on which the first GPU and the first NIC are behind one PCI switch.
+ONE_SWITCH = """mount -t tmpfs none /sys && cd /sys && switch=/sys/devices/pci00ff:00/root/switch
+mkdir -p $switch/gpu $switch/nic bus/pci/devices class/infiniband/standin0
+ln -s $switch/gpu bus/pci/devices/00ff:00:00.0 && ln -s $switch/nic class/infiniband/standin0/device && exec "$@" """
+
+
+@over_ibverbs
+@pytest.mark.parametrize(("cuda", "over_pcie"), [("coherent", True), ("", False)])
+def test_coherent_gpu_is_exposed_over_pcie_to_a_nic_on_its_switch(route, spawn, cuda, over_pcie):
+    owner = flawed(spawn, cuda, "rc", False, ("unshare", "--mount", "sh", "-c", ONE_SWITCH, "sh"))
+    buffer = RDMABuffer.from_bytes(owner(WITHOUT_TORCH, size=100_000))
+    buffer.write_from(pattern(100_000)).get()
+    assert read(buffer) == pattern(100_000)
+    assert (counter(owner, "libcuda.so.1", "standin_bytes_over_pcie") > 100_000) == over_pcie
+
+
+def test_what_has_no_direct_path_is_staged_with_the_reason(spawn):
+    peer = flawed(spawn, "no-dma-buf", "rc")
+    source = """pooled, local = ctypes.c_uint64(), on("cuda:0", 25 * MIB, 2)
+call("cuMemAllocAsync", ctypes.byref(pooled), 5000, 0)
+source = tensor_at(pooled.value, 5000).copy_(on("cpu", 5000))
+RDMABuffer(source).read_into(local).get()
+eventually(lambda: heard.has("using ibverbs", "cudaMallocAsync has no CUDA IPC"))
+assert contents(local[:5000]) == pattern(5000)
+configure(rdma_disable_memory_transport=True)
+RDMABuffer(expandable("cuda:0", 25 * MIB, 3)).read_into(local).get()
+eventually(lambda: heard.has("staged", "spans several pieces"))
+contents(local) == pattern(25 * MIB, 3), heard.has("set PYTORCH_CUDA_ALLOC_CONF")"""
+    assert peer(source) == (True, False)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@
 // Queued work is done as late as it may be, when something waits for it. STANDIN_CUDA lists flaws:
 // no-dma-buf, no-peermem and no-ipc refuse, bad-dma-buf, bad-ipc, bad-copy and bad-batch give the wrong bytes,
 // unordered asks for a NIC's writes to be flushed, and cuda-12.0 and cuda-12.8 are older drivers.
+// With coherent, a GPU is linked to the CPU as on Grace, and its dma-bufs can be mapped over PCIe instead.
 // With fabric, memory that is made for sharing has only a fabric handle, as torch's has where there is a fabric.
 #define _GNU_SOURCE
 #include <cuda.h>
@@ -69,7 +70,7 @@ static size_t reservation[sizeof reserved]; // the size of the one that each gra
 static unsigned long long last_id;
 static __thread CUcontext stack[8];
 static __thread int depth;
-long standin_flushes, standin_opened, standin_pinned, standin_copy_calls, standin_unmaps;
+long standin_flushes, standin_opened, standin_pinned, standin_copy_calls, standin_unmaps, standin_bytes_over_pcie;
 long standin_held; // while a test has this set, no stall ends
 
 static int flaw(const char *name) { return listed("STANDIN_CUDA", name); }
@@ -116,6 +117,7 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
   DEVICE(device);
   switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_MAX_PITCH: *value = MAX_PITCH; break;
+    case CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES: *value = flaw("coherent"); break;
     case CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED: *value = !flaw("no-dma-buf"); break;
     case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING: *value = flaw("unordered") ? 0 : CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER; break;
     case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS: *value = flaw("unordered"); break;
@@ -383,7 +385,9 @@ static char *window(CUdeviceptr start, size_t size, int wrong) {
 CUresult cuMemGetHandleForAddressRange(void *file, CUdeviceptr address, size_t size, CUmemRangeHandleType type, unsigned long long flags) {
   IN_CONTEXT;
   REFUSE(flaw("no-dma-buf"), CUDA_ERROR_NOT_SUPPORTED);
-  VALID(size && (address | size) % getpagesize() == 0 && covered(address, size) && type == CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD && !flags);
+  VALID(size && (address | size) % getpagesize() == 0 && covered(address, size) && type == CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
+  REFUSE(flags && (flags != CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE || !flaw("coherent")), CUDA_ERROR_NOT_SUPPORTED);
+  if (flags) standin_bytes_over_pcie += size;
   struct window w = {window(address, size, flaw("bad-dma-buf")), size};
   MUST(write(*(int *)file = memfd_create("dma-buf", MFD_CLOEXEC), &w, sizeof w) == sizeof w);
   return 0;
@@ -392,6 +396,7 @@ CUresult cuMemGetHandleForAddressRange(void *file, CUdeviceptr address, size_t s
 int standin_peer_memory(uintptr_t address, size_t size, struct window *w) {
   STARTED;
   VALID(!flaw("no-peermem") && covered(address, size));
+  VALID(find(address) == find(address + size - 1)); // it takes one allocation
   *w = (struct window){window(address, size, 0), size};
   return 0;
 }

@@ -22,10 +22,11 @@ def open_gpu(ordinal: int) -> None:
     global _warned
     if ordinal in _runtime.gpus:
         return
-    begin((_runtime.core or _runtime.start()).OpenGPU, 60, (ordinal,)).get()
+    has_dma_buf: bool = begin((_runtime.core or _runtime.start()).OpenGPU, 60, (ordinal,)).get()
     _runtime.registers = True  # before another thread can find the GPU open
     _runtime.gpus.add(ordinal)
-    if not _warned and _runtime.has_nic and not uses_expandable_segments():
+    # Without dma-buf they are no gain: a buffer that spans their pieces has to be staged.
+    if not _warned and _runtime.has_nic and has_dma_buf and not uses_expandable_segments():
         _warned = True
         warnings.warn(
             "torch's CUDA allocator is not using expandable segments. Transfers work, but each segment that it frees "
