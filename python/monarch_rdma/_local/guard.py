@@ -15,7 +15,7 @@ from typing import Any, NoReturn, Protocol
 from .. import _runtime
 from .._native import hot, imported
 from .backing import Backing, backing_of_export
-from .gpu import HOST, ordinal_of
+from .gpu import HOST, open_gpu, ordinal_of
 
 _REFUSAL = (
     "cannot resize this tensor or move it to shared memory while monarch_rdma is using its memory: "
@@ -150,6 +150,8 @@ def backing_of(keeper: Any) -> int:
         watcher = attributes.setdefault("_monarch_rdma", Watcher())  # Go has to know of GPU memory in any case
     address, size, backing = keeper.data_ptr(), keeper.nbytes(), watcher.backing
     if backing is None or not backing.describes(address, size):
+        if (gpu := ordinal_of(keeper)) != HOST:
+            open_gpu(gpu)  # a survey comes here before any tensor has been described
         watcher.storage = weakref.ref(keeper)
         watcher.backing = backing = Backing(address, size, gpu)
     return int(backing.id)
