@@ -35,10 +35,10 @@ func (n *nic) registerFuncFor(gpu *cuda.Device) (registerFunc, error) {
 	var problems []any
 	for i, w := range []registerFunc{dmaBuf, n.byPeermem(gpu)} {
 		err := gpu.WithScratch(func(page []byte) error { return n.prove(w, gpu, page) })
+		if isDMABuf := i == 0; isDMABuf && err == nil {
+			w = n.preferPCIe(gpu, w)
+		}
 		if err == nil {
-			if isDMABuf := i == 0; isDMABuf {
-				w = n.preferPCIe(gpu, w)
-			}
 			n.registerFuncs.Store(gpu, w)
 			return w, nil
 		}

@@ -68,7 +68,10 @@ class Sleeper:
 
     def _map(self):
         # Pinned, on GPU 0, open to descriptors and to NICs; and then readable and writable there.
-        properties, access = struct.pack("4iP2B6x", 1, 1, 1, 0, 0, 0, _nics_reach_mappings()), struct.pack("3i", 1, 0, 3)
+        properties, access = (
+            struct.pack("4iP2B6x", 1, 1, 1, 0, 0, 0, _nics_reach_mappings()),
+            struct.pack("3i", 1, 0, 3),
+        )
         handle = ctypes.c_uint64()
         call("cuMemCreate", ctypes.byref(handle), self._size, properties, 0)
         call("cuMemMap", self._address, self._size, 0, handle, 0)

@@ -222,8 +222,9 @@ def test_replicas_on_gpus_share_and_take_deltas(owner, route):
         owner("step()")
         counts += [pull(first), pull(second)]
     assert is_current(owner, states[0]) and is_current(owner, states[1])
+    assert counts[1]["from_replicas"] == (0 if route == "memory" else 304_000)  # on one host each maps the snapshot
     if route == "tcp":
-        assert counts[1]["from_replicas"] == 304_000 and all(count["saved_by_deltas"] > 280_000 for count in counts[2:])
+        assert all(count["saved_by_deltas"] > 280_000 for count in counts[2:])
 
 
 def test_loader_fills_a_gpu_from_slices_and_from_what_it_computes(route):

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import os
 import signal
 import socket
 import sys
@@ -99,7 +100,10 @@ def read_runs(local, buffer):
 @pytest.mark.filterwarnings("ignore:.*staged through")
 @pytest.mark.parametrize("route", ["memory", "tcp"], indirect=True)
 def test_short_runs_take_few_calls_of_the_driver(owner):
-    buffer, local = owner("from gpus import *; RDMABuffer(on('cuda:0', size))", size=RUNS * 2048), on("cuda:0", RUNS * 1024)
+    buffer, local = (
+        owner("from gpus import *; RDMABuffer(on('cuda:0', size))", size=RUNS * 2048),
+        on("cuda:0", RUNS * 1024),
+    )
     before = own_counter("standin_copy_calls") + counter(owner, "libcuda.so.1", "standin_copy_calls")
     assert read_runs(local, buffer) == contents(local)
     assert own_counter("standin_copy_calls") + counter(owner, "libcuda.so.1", "standin_copy_calls") - before < RUNS / 10
@@ -111,6 +115,8 @@ _local.gpu.open_gpu(0)
 cuda, context, address = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_uint64()
 cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0), cuda.cuCtxSetCurrent(context)
 cuda.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(size))
+data = bytes(pattern(size))
+cuda.cuMemcpyAsync(address, data, ctypes.c_size_t(size), None), cuda.cuStreamSynchronize(None)
 _native.from_base64(_native.load().Expose(address.value, size, 0, False, False)[1])"""
 
 
@@ -119,7 +125,6 @@ _native.from_base64(_native.load().Expose(address.value, size, 0, False, False)[
 def test_copies_are_batched_only_by_a_driver_that_can(spawn, flaw, batches):
     owner, local = flawed(spawn, flaw, torch=False), bytearray(RUNS * 1024)
     buffer = RDMABuffer.from_bytes(owner(WITHOUT_TORCH, size=RUNS * 2048))
-    buffer.write_from(pattern(RUNS * 2048)).get()
     assert read_runs(memoryview(local), buffer) == local
     assert (counter(owner, "libcuda.so.1", "standin_copy_calls") < RUNS) == batches
 
@@ -161,7 +166,11 @@ def test_segment_with_only_a_fabric_handle_is_mapped(owner):
 
 @on_one_host
 def test_holders_kernels_hold_up_neither_a_drop_nor_its_other_copies(owner):
-    dropped, kept, local = expandable_buffer(owner, 3 * MIB), expandable_buffer(owner, 3 * MIB, 2), on("cuda:0", 3 * MIB)
+    dropped, kept, local = (
+        expandable_buffer(owner, 3 * MIB),
+        expandable_buffer(owner, 3 * MIB, 2),
+        on("cuda:0", 3 * MIB),
+    )
     dropped.read_into(local).get()
     held, before = ctypes.c_long.in_dll(driver(), "standin_held"), own_counter("standin_unmaps")
     held.value = 1
@@ -191,8 +200,8 @@ for descriptor in map(int, os.listdir("/proc/self/fd")):
 @on_one_host
 def test_owner_is_not_taken_for_this_process_where_the_kernel_gives_our_own_pid(route, spawn, caplog):
     caplog.set_level("INFO", "monarch_rdma")
-    owner, local = flawed(spawn), on("cuda:0", 1000, 2)
-    on_gpu, on_host = owner("RDMABuffer(on('cuda:0', 1000))"), owner.expose(1000)
+    owner, local = flawed(spawn, torch=False), on("cuda:0", 1000, 2)
+    on_gpu, on_host = RDMABuffer.from_bytes(owner(WITHOUT_TORCH, size=1000)), owner.expose(1000)
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as mailbox:
         mailbox.bind("")
         owner(LISTENER, address=mailbox.getsockname())
@@ -234,19 +243,28 @@ def test_holder_lets_go_of_memory_that_sleeps(owner):
 
 
 # A host on which the first GPU and the first NIC are behind one PCI switch.
-ONE_SWITCH = """mount -t tmpfs none /sys && cd /sys && switch=/sys/devices/pci00ff:00/root/switch
-mkdir -p $switch/gpu $switch/nic bus/pci/devices class/infiniband/standin0
-ln -s $switch/gpu bus/pci/devices/00ff:00:00.0 && ln -s $switch/nic class/infiniband/standin0/device && exec "$@" """
+SYSFS = """mount -t tmpfs none /sys && cd /sys
+switch=/sys/devices/pci00ff:00/root/switch nic=class/infiniband/standin0
+mkdir -p $switch/gpu $switch/nic bus/pci/devices $nic/ports/1 && echo ACTIVE > $nic/ports/1/state
+ln -s $switch/gpu bus/pci/devices/00ff:00:00.0 && ln -s $switch/nic $nic/device && cd - >/dev/null && exec "$@" """
+ONE_SWITCH = "unshare", "--mount", "sh", "-c", SYSFS, "sh"
 
 
 @over_ibverbs
 @pytest.mark.parametrize(("cuda", "over_pcie"), [("coherent", True), ("", False)])
 def test_coherent_gpu_is_exposed_over_pcie_to_a_nic_on_its_switch(route, spawn, cuda, over_pcie):
-    owner = flawed(spawn, cuda, "rc", False, ("unshare", "--mount", "sh", "-c", ONE_SWITCH, "sh"))
+    owner = flawed(spawn, cuda, "rc", False, ONE_SWITCH)
     buffer = RDMABuffer.from_bytes(owner(WITHOUT_TORCH, size=100_000))
-    buffer.write_from(pattern(100_000)).get()
     assert read(buffer) == pattern(100_000)
     assert (counter(owner, "libcuda.so.1", "standin_bytes_over_pcie") > 100_000) == over_pcie
+
+
+def test_replica_can_be_the_first_use_of_a_gpu(spawn):
+    source = """weights = StateDictBuffer({"a": on("cpu", 5000)})
+weights.read_into({"a": on("cpu", 5000)}).get()
+states = [{"a": on(device, 5000, 2)} for device in ("cuda:0", "cuda:1")]
+[(Replica(weights, state).pull().get(), contents(state["a"])) for state in states]"""
+    assert flawed(spawn, nics="rc")(source) == [(0, pattern(5000))] * 2
 
 
 def test_what_has_no_direct_path_is_staged_with_the_reason(spawn):
@@ -293,12 +311,28 @@ def test_doctor_lists_the_gpus_and_efa():
         assert expected in shown
 
 
-def test_benchmark_has_both_gpu_cases():
-    done = run(sys.executable, "-m", "monarch_rdma", "bench", "--quick", "--json", "--case", "gpu")
-    assert [(r["route"], r["ratio"] > 0) for r in json.loads(done.stdout)["results"]] == [
-        ("memory", True),
-        ("tcp", True),
+PERFTEST = """#!/bin/sh
+case "$*" in
+--help) echo "  --use_cuda=<cuda device id>" ;;
+*"-d standin0 "*--use_cuda=0*) printf 'initializing CUDA\\n 80.0\\ndestroying current CUDA Ctx\\n' ;;
+*) exit 1 ;;
+esac"""
+
+
+def test_benchmark_has_a_row_for_each_target(tmp_path):
+    (tmp_path / "ib_read_bw").write_text(PERFTEST)
+    (tmp_path / "ib_read_bw").chmod(0o755)
+    command = sys.executable, "-m", "monarch_rdma", "bench", "--quick", "--json", "--case", "gpu"
+    done = run(*ONE_SWITCH, *command, env=environment() | {"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    results = json.loads(done.stdout)["results"]
+    assert all(result["ratio"] > 0 for result in results)
+    assert [(r["route"], r["target"]) for r in results if r["target"]] == [
+        ("memory", 0.8),
+        ("", 0.8),
+        ("tcp", 0.8),
+        ("ibverbs", 0.9),
     ]
+    assert results[-1]["baseline_value"] == 10
 
 
 @pytest.mark.parametrize(("at_first", "asks"), [("rc down", "get_rdma_backend()"), ("", "is_ibverbs_available()")])

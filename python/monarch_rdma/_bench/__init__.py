@@ -98,7 +98,7 @@ def _measure(run: Run, routes: Sequence[str], cases: list[str]) -> Iterator[Resu
     steps += [("", case) for case in cases if case in ONCE]
     for number, (route, case) in enumerate(steps, 1):
         progress = f"[{number}/{len(steps)}] {route} {case}".replace("  ", " ")
-        if run.ceilings.refusal and (route == "memory" or case == "shared"):
+        if run.ceilings.refusal and case != "gpu" and (route == "memory" or case == "shared"):
             print(f"{progress}: skipped, as {run.ceilings.refusal}", file=sys.stderr)
         elif case in _NEEDING_TORCH and not arrays.TORCH:
             print(f"{progress}: skipped, as torch is not installed", file=sys.stderr)

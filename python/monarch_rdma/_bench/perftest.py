@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import shutil
 import socket
 import subprocess
@@ -50,17 +51,28 @@ def _packets(port: Path) -> int:
     return int(next(counter for counter in counters if counter.exists()).read_text())
 
 
-def _rate(tool: str, device: str, size: int) -> float:
+def takes_cuda() -> bool:
+    tool = shutil.which("ib_read_bw")
+    return bool(tool and "--use_cuda" in subprocess.run([tool, "--help"], capture_output=True, text=True).stdout)
+
+
+def cuda_rate(device: str, size: int) -> float:
+    """Of reads within the first GPU: by nvidia_peermem, or where that is not loaded by dma-buf."""
+    dma_buf = [] if Path("/sys/module/nvidia_peermem").exists() else ["--use_cuda_dmabuf"]
+    return _rate("ib_read_bw", device, size, "--use_cuda=0", *dma_buf)
+
+
+def _rate(tool: str, device: str, size: int, *options: str) -> float:
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     command = [tool, "-F", "-d", device, "-p", str(port), "-s", str(_MESSAGE), "-n", str(max(size // _MESSAGE, 5))]
-    command += ["--report_gbits", "--output=bandwidth"]
+    command += ["--report_gbits", "--output=bandwidth", *options]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
             for _ in range(100):  # until the server listens
                 client = subprocess.run([*command, "127.0.0.1"], capture_output=True, text=True, timeout=120)
                 if client.returncode == 0:
-                    return float(client.stdout.split()[-1]) / 8
+                    return float(re.findall(r"^\s*([\d.]+)\s*$", client.stdout, re.M)[-1]) / 8  # amid CUDA's lines
                 time.sleep(0.05)
         finally:
             server.kill()
