@@ -57,7 +57,9 @@ type Device struct {
 	number  wire.GPU
 	device  C.CUdevice
 	context C.CUcontext
-	flushes bool // a NIC's writes need flushing, and can be
+	size    uint64 // of all its memory
+	batches bool   // short copies may go to the driver together
+	flushes bool   // a NIC's writes need flushing, and can be
 
 	streams   chan C.CUstream // idle, or zero until first used
 	lastMarks sync.Map        // a user's stream to its newest *Mark, until that is reached
@@ -109,9 +111,13 @@ func Open(ordinal int) (*Device, error) {
 	if err := failure("cuDevicePrimaryCtxRetain", C.call_cuDevicePrimaryCtxRetain(&context, device)); err != nil {
 		return nil, err
 	}
+	var size C.size_t
+	if err := failure("cuDeviceTotalMem", C.call_cuDeviceTotalMem_v2(&size, device)); err != nil {
+		return nil, err
+	}
 	d := &Device{
 		PCIAddress: pciAddress(device), MaxPitch: attribute(device, C.CU_DEVICE_ATTRIBUTE_MAX_PITCH),
-		number: wire.GPU(ordinal + 1), device: device, context: context, streams: make(chan C.CUstream, maxStreams),
+		number: wire.GPU(ordinal + 1), device: device, context: context, size: uint64(size), streams: make(chan C.CUstream, maxStreams),
 		flushes: attribute(device, C.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) < C.CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER &&
 			attribute(device, C.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS)&C.CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST != 0,
 	}
@@ -158,8 +164,21 @@ func (d *Device) prove() error {
 	}
 	if err != nil {
 		_ = d.Free(own)
+		return err
 	}
-	return err
+	d.batches = true
+	d.batches = d.WithScratch(d.copySampleInHalves) == nil
+	return nil
+}
+
+func (d *Device) copySampleInHalves(page []byte) error {
+	if err := d.Batch(func(q *Queue) {
+		q.Copy(page, d.Sample[:PageSize/2])
+		q.Copy(page[PageSize/2:], d.Sample[PageSize/2:])
+	}); err != nil {
+		return err
+	}
+	return d.Check(page, d.SampleBytes)
 }
 
 // ErrChanged is the failure of a path's proof that has moved the wrong bytes.

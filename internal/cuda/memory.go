@@ -4,7 +4,6 @@ package cuda
 import "C"
 
 import (
-	"cmp"
 	"errors"
 	"os"
 	"unsafe"
@@ -50,45 +49,6 @@ func (d *Device) Pin(host []byte) (unpin func(), err error) {
 	}, nil
 }
 
-// Segment is memory as the driver has handed it out: one of torch's segments, or
-// one of the pieces that an expandable segment is mapped in. New memory at an old
-// address is never an equal Segment.
-type Segment struct {
-	Base, Size uint64
-
-	buffer, block uint64 // ids that the driver does not use twice
-	mapped        bool   // by cuMemMap, and not from cuMemAlloc
-}
-
-// Contains reports whether an address lies within the segment.
-func (s Segment) Contains(address uint64) bool { return address-s.Base < s.Size }
-
-// SegmentAt returns the segment that an address lies in now.
-func (d *Device) SegmentAt(address uint64) (s Segment, err error) {
-	err = d.do(func() (err error) {
-		ask := func(which C.CUpointer_attribute) (value uint64) { // narrower answers fill its low bytes
-			result := C.call_cuPointerGetAttribute(unsafe.Pointer(&value), which, C.CUdeviceptr(address))
-			err = cmp.Or(err, failure("cuPointerGetAttribute", result))
-			return value
-		}
-		s.buffer = ask(C.CU_POINTER_ATTRIBUTE_BUFFER_ID)
-		if s.mapped = ask(C.CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE) == 0; s.mapped {
-			s.Base, s.Size = ask(C.CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR), ask(C.CU_POINTER_ATTRIBUTE_MAPPING_SIZE)
-			s.block = ask(C.CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID)
-			return err
-		}
-		var base C.CUdeviceptr
-		var size C.size_t
-		err = cmp.Or(err, failure("cuMemGetAddressRange", C.call_cuMemGetAddressRange_v2(&base, &size, C.CUdeviceptr(address))))
-		s.Base, s.Size = uint64(base), uint64(size)
-		return err
-	})
-	if err == nil && !s.Contains(address) {
-		err = errors.New("the driver knows of no memory there")
-	}
-	return s, err
-}
-
 // openFile runs a call that makes a descriptor, which is to be closed with [fd.Close].
 func (d *Device) openFile(call string, f func(file unsafe.Pointer) C.CUresult) (int, error) {
 	var file C.int
@@ -99,16 +59,35 @@ func (d *Device) openFile(call string, f func(file unsafe.Pointer) C.CUresult) (
 	return fd.Open(func() (int, error) { return int(file), nil })
 }
 
+// HasDMABuf reports whether the driver offers [Device.DMABuf].
+func (d *Device) HasDMABuf() bool {
+	return attribute(d.device, C.CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) != 0
+}
+
+// Coherent reports whether the GPU has a link of its own to the CPU, as on Grace. A dma-buf goes by that.
+func (d *Device) Coherent() bool {
+	return attribute(d.device, C.CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES) != 0
+}
+
 // DMABuf returns a descriptor by which a NIC can reach some memory, and where in it that starts.
 func (d *Device) DMABuf(address uintptr, size uint64) (file int, offset uint64, err error) {
-	if attribute(d.device, C.CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) == 0 {
+	return d.dmaBuf(address, size, 0)
+}
+
+// DMABufOverPCIe is DMABuf by the PCIe port of a GPU that is coherent.
+func (d *Device) DMABufOverPCIe(address uintptr, size uint64) (file int, offset uint64, err error) {
+	return d.dmaBuf(address, size, C.CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE)
+}
+
+func (d *Device) dmaBuf(address uintptr, size uint64, flags C.ulonglong) (file int, offset uint64, err error) {
+	if !d.HasDMABuf() {
 		return -1, 0, errors.New("the GPU's driver does not offer it")
 	}
 	page := uint64(os.Getpagesize())
 	offset = uint64(address) % page
 	file, err = d.openFile("cuMemGetHandleForAddressRange", func(file unsafe.Pointer) C.CUresult {
 		return C.call_cuMemGetHandleForAddressRange(file, C.CUdeviceptr(uint64(address)-offset), C.size_t((offset+size+page-1)/page*page),
-			C.CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0)
+			C.CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, flags)
 	})
 	return file, offset, err
 }

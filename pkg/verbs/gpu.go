@@ -33,8 +33,11 @@ func (n *nic) registerFuncFor(gpu *cuda.Device) (registerFunc, error) {
 		return n.device.RegisterDMABuf(file, offset, size, iova, access)
 	}
 	var problems []any
-	for _, w := range []registerFunc{dmaBuf, n.device.Register} {
+	for i, w := range []registerFunc{dmaBuf, n.byPeermem(gpu)} {
 		err := gpu.WithScratch(func(page []byte) error { return n.prove(w, gpu, page) })
+		if isDMABuf := i == 0; isDMABuf && err == nil {
+			w = n.preferPCIe(gpu, w)
+		}
 		if err == nil {
 			n.registerFuncs.Store(gpu, w)
 			return w, nil
@@ -46,6 +49,9 @@ func (n *nic) registerFuncFor(gpu *cuda.Device) (registerFunc, error) {
 
 // pin registers memory, which may be on a GPU.
 func (n *nic) pin(gpu *cuda.Device, address uintptr, size, iova uint64, access ibv.Access) (*ibv.Region, error) {
+	if err := checkStays(gpu, address, access); err != nil {
+		return nil, err
+	}
 	register, err := n.registerFuncFor(gpu)
 	if err != nil {
 		return nil, err

@@ -10,13 +10,14 @@ import torch
 
 import monarch_rdma
 from engines import ANYWHERE, CONTAINED, needs
-from gpus import LAST, contents, fill_slowly, moved, on, stall
+from gpus import LAST, Sleeper, capturing, contents, fill_slowly, moved, on, stall
 from layouts import random_view
 from monarch_rdma import (
     BufferDroppedError,
     PeerUnreachableError,
     RDMAAction,
     RDMABuffer,
+    RDMAError,
     RDMATimeoutError,
     RDMAUnavailableError,
     Replica,
@@ -221,8 +222,9 @@ def test_replicas_on_gpus_share_and_take_deltas(owner, route):
         owner("step()")
         counts += [pull(first), pull(second)]
     assert is_current(owner, states[0]) and is_current(owner, states[1])
+    assert counts[1]["from_replicas"] == (0 if route == "memory" else 304_000)  # on one host each maps the snapshot
     if route == "tcp":
-        assert counts[1]["from_replicas"] == 304_000 and all(count["saved_by_deltas"] > 280_000 for count in counts[2:])
+        assert all(count["saved_by_deltas"] > 280_000 for count in counts[2:])
 
 
 def test_loader_fills_a_gpu_from_slices_and_from_what_it_computes(route):
@@ -265,6 +267,25 @@ buffer"""
     assert read(owner(source)) == pattern(1000, 2)
 
 
+def test_stream_that_is_capturing_is_refused_and_its_graph_stays_whole():
+    local = on("cuda:0", 100, 2)
+    with RDMABuffer(pattern(100)) as buffer, StateDictBuffer({"a": on("cpu", 100)}) as weights:
+        action = RDMAAction().read_remote(local, buffer)
+        with Replica(weights, {"a": local}) as replica, capturing():
+            for use in (
+                lambda: buffer.read_into(local).get(),
+                lambda: action.submit().get(),
+                lambda: weights.read_into({"a": local}).get(),
+                lambda: replica.pull().get(),
+                lambda: RDMABuffer(local),
+                lambda: TensorBuffer(local),
+                lambda: StateDictBuffer({"a": local}, snapshots=1),
+            ):
+                with pytest.raises(ValueError, match="capturing a CUDA graph"):
+                    use()
+    assert contents(local) == pattern(100, 2)
+
+
 def test_busy_stream_holds_up_neither_the_call_nor_its_timeout(owner):
     buffer, local = expose(owner, "cuda:0", 100), on("cuda:0", 100, 2)
     with torch.cuda.stream(stream := torch.cuda.Stream(0)):
@@ -299,6 +320,36 @@ def test_freed_segments_are_never_used_again_on_either_side(owner):
     assert len(places) < 4, "no address came back, so this showed nothing"
 
 
+@pytest.mark.filterwarnings("ignore:.*staged through")
+def test_transfers_follow_memory_that_sleeps_and_wakes_on_either_side(owner):
+    buffer, mine = owner("theirs = Sleeper(3 * MIB); data = theirs.tensor; RDMABuffer(data)"), Sleeper(3 * MIB, 9)
+    for seed in (1, 2):
+        buffer.read_into(mine.tensor).get()
+        assert contents(mine.tensor) == pattern(3 * MIB, seed)
+        buffer.write_from(on("cuda:0", 3 * MIB, 7)).get()
+        assert holds(owner, pattern(3 * MIB, 7))
+        owner("theirs.sleep()")
+        with pytest.raises(RDMAError, match="asleep"):
+            buffer.read_into(mine.tensor).get()
+        owner("theirs.wake(seed)", seed=seed + 1)
+        mine.sleep(), mine.wake(9)
+    buffer.drop().get()
+
+
+def test_replica_fills_again_what_has_slept(owner):
+    weights, mine = owner("StateDictBuffer({'a': on('cpu', 5000)})"), Sleeper(5000, 9)
+    with Replica(weights, {"a": mine.tensor}) as replica:
+        replica.pull().get()
+        mine.sleep(), mine.wake(9)
+        assert replica.pull().get() == 0 and contents(mine.tensor) == pattern(5000)
+        mine.sleep()
+        with pytest.raises(ValueError, match="wake its allocator"):
+            replica.pull().get()
+        replica.fetch().get()
+        mine.wake(9)
+        assert replica.apply() == 0 and contents(mine.tensor) == pattern(5000)
+
+
 def test_tensors_of_one_segment_share_a_registration(owner, route):
     buffer = expose(owner, "cpu", 512)
     local = [on("cuda:0", 512, 2) for _ in range(200)]
@@ -327,7 +378,9 @@ def test_owner_is_a_holder_too(route):
     source, local = on("cuda:0", 3 * MIB), on(LAST, 3 * MIB, 2)
     with TensorBuffer(source) as remote:
         remote.read_into(local).get()
-    assert contents(local) == pattern(3 * MIB)
+        assert contents(local) == pattern(3 * MIB)
+        remote.write_from(on(LAST, 3 * MIB, 3)).get()
+    assert contents(source) == pattern(3 * MIB, 3)
 
 
 def test_dead_owner_is_unreachable_and_a_dead_holder_holds_up_no_drop(route, spawn):
@@ -362,8 +415,8 @@ def test_forked_child_reads_its_parents_gpu_and_is_told_that_it_has_none(route):
 
 
 RAY = """
-import ray, monarch_rdma.ray
-from gpus import contents, on
+import ray, torch, monarch_rdma.ray
+from gpus import contents, fill_slowly, on
 from support import pattern
 
 monarch_rdma.ray.register()
@@ -372,7 +425,11 @@ ray.init(num_cpus=2, num_gpus=1, include_dashboard=False)
 @ray.remote(num_gpus=0.5)
 class Actor:
     @ray.method(tensor_transport="monarch_rdma")
-    def make(self): return on("cuda:0", 5000)
+    def make(self):
+        made = on("cuda:0", 5000, 2)
+        with torch.cuda.stream(torch.cuda.Stream(0)):
+            fill_slowly(made, 1, 0.5)
+        return made
     def check(self, got): return got.device.type, contents(got) == pattern(5000)
 
 source, sink = Actor.remote(), Actor.remote()
@@ -381,7 +438,7 @@ print(ray.get(sink.check.remote(source.make.remote())))
 
 
 @needs("ray")
-def test_ray_keeps_a_tensor_on_the_gpu(two_hosts):
+def test_ray_keeps_a_tensor_on_the_gpu_and_waits_for_every_stream(two_hosts):
     assert "('cuda', True)" in run(*two_hosts[0].wrapper, *CONTAINED, "-c", RAY, env=ANYWHERE).stdout
 
 

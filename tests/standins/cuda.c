@@ -2,8 +2,10 @@
 //
 // A GPU's addresses fault when the CPU touches them: the bytes are in a memfd that is mapped elsewhere.
 // Queued work is done as late as it may be, when something waits for it. STANDIN_CUDA lists flaws:
-// no-dma-buf, no-peermem and no-ipc refuse, bad-dma-buf, bad-ipc and bad-copy give the wrong bytes,
-// and unordered asks for a NIC's writes to be flushed.
+// no-dma-buf, no-peermem and no-ipc refuse, bad-dma-buf, bad-ipc, bad-copy and bad-batch give the wrong bytes,
+// unordered asks for a NIC's writes to be flushed, and cuda-12.0 and cuda-12.8 are older drivers.
+// With coherent, a GPU is linked to the CPU as on Grace, and its dma-bufs can be mapped over PCIe instead.
+// With fabric, memory that is made for sharing has only a fabric handle, as torch's has where there is a fabric.
 #define _GNU_SOURCE
 #include <cuda.h>
 #include <fcntl.h>
@@ -19,7 +21,7 @@
 enum { GPUS = 2, GRANULE = 2 << 20, MAX_PITCH = 1 << 24, MAX_MAPPINGS = 4096 };
 
 struct block { // physical memory
-  int file, device, users, exportable;
+  int file, device, users, exportable; // that is the types of handle
   size_t size;
   unsigned long long id;
   char *bytes;
@@ -30,7 +32,7 @@ struct mapping {
   size_t size;
   struct block *block;
   unsigned long long id;
-  enum { ALLOCATED, OPENED, MAPPED, ACCESSIBLE } kind;
+  enum { ALLOCATED, POOLED, OPENED, MAPPED, ACCESSIBLE } kind;
 };
 
 struct work {
@@ -44,6 +46,7 @@ struct CUstream_st {
   struct work *first, *last;
   unsigned long queued, done;
   struct CUstream_st *next;
+  CUstreamCaptureStatus capture;
 };
 
 struct CUevent_st {
@@ -63,12 +66,15 @@ static struct mapping mappings[MAX_MAPPINGS];
 static int mapping_count;
 static CUdeviceptr arena;      // every address of a GPU's, none of which the CPU may touch
 static char reserved[1 << 18]; // by granule
+static size_t reservation[sizeof reserved]; // the size of the one that each granule is in
 static unsigned long long last_id;
 static __thread CUcontext stack[8];
 static __thread int depth;
-long standin_flushes, standin_opened, standin_pinned;
+long standin_flushes, standin_opened, standin_pinned, standin_copy_calls, standin_unmaps, standin_bytes_over_pcie;
+long standin_held; // while a test has this set, no stall ends
 
 static int flaw(const char *name) { return listed("STANDIN_CUDA", name); }
+static int driver_version(void) { return flaw("cuda-12.0") ? 12000 : flaw("cuda-12.8") ? 12080 : 13000; }
 static void unlock(int *unused) { pthread_mutex_unlock(&mutex); }
 static int current(void) { return stack[depth - 1] - contexts; }
 
@@ -91,9 +97,11 @@ CUresult cuInit(unsigned flags) {
 }
 
 CUresult cuGetErrorString(CUresult error, const char **text) { *text = "the stand-in refused"; return 0; }
+CUresult cuDriverGetVersion(int *version) { *version = driver_version(); return 0; }
 CUresult cuDeviceGetCount(int *count) { STARTED; *count = GPUS; return 0; }
 CUresult cuDeviceGet(CUdevice *device, int ordinal) { DEVICE(ordinal); *device = ordinal; return 0; }
 CUresult cuDeviceGetName(char *name, int room, CUdevice device) { DEVICE(device); snprintf(name, room, "Stand-in"); return 0; }
+CUresult cuDeviceTotalMem(size_t *size, CUdevice device) { DEVICE(device); *size = GPU_MEMORY; return 0; }
 CUresult cuDeviceGetPCIBusId(char *id, int room, CUdevice device) { DEVICE(device); snprintf(id, room, "00FF:%02X:00.0", device); return 0; }
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) { DEVICE(device); *context = &contexts[device]; return 0; }
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) { *flags = 0, *active = initialised != 0; return 0; }
@@ -109,6 +117,7 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
   DEVICE(device);
   switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_MAX_PITCH: *value = MAX_PITCH; break;
+    case CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES: *value = flaw("coherent"); break;
     case CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED: *value = !flaw("no-dma-buf"); break;
     case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING: *value = flaw("unordered") ? 0 : CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER; break;
     case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS: *value = flaw("unordered"); break;
@@ -163,6 +172,7 @@ static CUdeviceptr reserve(size_t size) {
     MUST(first + count <= sizeof reserved);
   }
   memset(reserved + first, 1, count);
+  for (size_t i = 0; i < count; i++) reservation[first + i] = size;
   return arena + first * GRANULE;
 }
 
@@ -187,6 +197,13 @@ CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
   size = (size + GRANULE - 1) / GRANULE * GRANULE;
   *address = map(reserve(size), new_block(-1, size, current()), ALLOCATED);
   return 0;
+}
+
+CUresult cuMemAllocAsync(CUdeviceptr *address, size_t size, CUstream s) {
+  IN_CONTEXT;
+  CUresult result = cuMemAlloc(address, size);
+  if (!result) find(*address)->kind = POOLED;
+  return result;
 }
 
 CUresult cuMemFree(CUdeviceptr address) {
@@ -216,6 +233,8 @@ CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdev
     case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE: *(char *)value = m->kind == ALLOCATED; break;
     case CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR: *(CUdeviceptr *)value = m->base; break;
     case CU_POINTER_ATTRIBUTE_MAPPING_SIZE: *(size_t *)value = m->size; break;
+    case CU_POINTER_ATTRIBUTE_RANGE_SIZE: *(size_t *)value = reservation[(address - arena) / GRANULE]; break;
+    case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE: *(void **)value = m->kind == POOLED ? contexts : NULL; break;
     case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: *(int *)value = m->block->device; break;
     default: return CUDA_ERROR_INVALID_VALUE;
   }
@@ -242,7 +261,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CU
   VALID(size && size % GRANULE == 0);
   REFUSE(prop->requestedHandleTypes & ~CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, CUDA_ERROR_NOT_PERMITTED);
   struct block *b = new_block(-1, size, prop->location.id);
-  b->exportable = prop->requestedHandleTypes != 0;
+  b->exportable = prop->requestedHandleTypes && flaw("fabric") ? CU_MEM_HANDLE_TYPE_FABRIC : prop->requestedHandleTypes;
   *handle = (CUmemGenericAllocationHandle)b;
   return 0;
 }
@@ -255,8 +274,12 @@ CUresult cuMemMap(CUdeviceptr base, size_t size, size_t offset, CUmemGenericAllo
   return 0;
 }
 
+static void wait_for_all(void);
+
 CUresult cuMemUnmap(CUdeviceptr base, size_t size) {
   STARTED;
+  standin_unmaps++;
+  wait_for_all();
   for (CUdeviceptr end = base + size; base < end;) {
     struct mapping *m = find(base);
     VALID(m && m->base == base && m->kind >= MAPPED && base + m->size <= end);
@@ -326,16 +349,23 @@ CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle *handle, void 
 
 CUresult cuMemExportToShareableHandle(void *file, CUmemGenericAllocationHandle handle, CUmemAllocationHandleType type, unsigned long long flags) {
   STARTED;
-  VALID(((struct block *)handle)->exportable && type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && !flags);
-  *(int *)file = fcntl(((struct block *)handle)->file, F_DUPFD_CLOEXEC, 0);
+  struct block *b = (struct block *)handle;
+  VALID(b->exportable & type && !flags);
+  if (type == CU_MEM_HANDLE_TYPE_FABRIC) {
+    snprintf(file, sizeof(CUmemFabricHandle), "/proc/%d/fd/%d", getpid(), b->file);
+  } else {
+    *(int *)file = fcntl(b->file, F_DUPFD_CLOEXEC, 0);
+  }
   return 0;
 }
 
 CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, void *file, CUmemAllocationHandleType type) {
   IN_CONTEXT;
-  off_t size = lseek((intptr_t)file, 0, SEEK_END);
-  VALID(size > 0 && type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
-  *handle = (CUmemGenericAllocationHandle)new_block(fcntl((intptr_t)file, F_DUPFD_CLOEXEC, 0), size, current());
+  VALID(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR || type == CU_MEM_HANDLE_TYPE_FABRIC);
+  int ours = type == CU_MEM_HANDLE_TYPE_FABRIC ? open(file, O_RDWR | O_CLOEXEC) : fcntl((intptr_t)file, F_DUPFD_CLOEXEC, 0);
+  off_t size = lseek(ours, 0, SEEK_END);
+  VALID(size > 0);
+  *handle = (CUmemGenericAllocationHandle)new_block(ours, size, current());
   return 0;
 }
 
@@ -355,7 +385,9 @@ static char *window(CUdeviceptr start, size_t size, int wrong) {
 CUresult cuMemGetHandleForAddressRange(void *file, CUdeviceptr address, size_t size, CUmemRangeHandleType type, unsigned long long flags) {
   IN_CONTEXT;
   REFUSE(flaw("no-dma-buf"), CUDA_ERROR_NOT_SUPPORTED);
-  VALID(size && (address | size) % getpagesize() == 0 && covered(address, size) && type == CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD && !flags);
+  VALID(size && (address | size) % getpagesize() == 0 && covered(address, size) && type == CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
+  REFUSE(flags && (flags != CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE || !flaw("coherent")), CUDA_ERROR_NOT_SUPPORTED);
+  if (flags) standin_bytes_over_pcie += size;
   struct window w = {window(address, size, flaw("bad-dma-buf")), size};
   MUST(write(*(int *)file = memfd_create("dma-buf", MFD_CLOEXEC), &w, sizeof w) == sizeof w);
   return 0;
@@ -364,6 +396,7 @@ CUresult cuMemGetHandleForAddressRange(void *file, CUdeviceptr address, size_t s
 int standin_peer_memory(uintptr_t address, size_t size, struct window *w) {
   STARTED;
   VALID(!flaw("no-peermem") && covered(address, size));
+  VALID(find(address) == find(address + size - 1)); // it takes one allocation
   *w = (struct window){window(address, size, 0), size};
   return 0;
 }
@@ -397,7 +430,7 @@ static void perform(struct work *w) {
 static void wait_for(CUstream s, unsigned long count) {
   while (s->done < count) {
     struct work *w = s->first;
-    if (now() < w->not_before) {
+    if (w->not_before && (standin_held || now() < w->not_before)) {
       pthread_mutex_unlock(&mutex), usleep(1000), pthread_mutex_lock(&mutex);
     } else {
       perform(w), s->first = w->next, s->done++, free(w);
@@ -416,10 +449,56 @@ static CUresult queue(CUstream s, struct work work) {
 
 CUresult standin_stall(CUstream s, double seconds) { IN_CONTEXT; return queue(s, (struct work){.not_before = now() + seconds}); }
 
-CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream s) {
-  IN_CONTEXT;
+// The documentation does not say what a copy does with addresses that are only reserved.
+static int asleep(CUdeviceptr address) { return !on_host(address) && reserved[(address - arena) / GRANULE] && !find(address); }
+
+static CUresult copy(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream s) {
+  MUST(!asleep(to) && !asleep(from));
   VALID((on_host(to) || covered(to, size)) && (on_host(from) || covered(from, size)));
   return queue(s, (struct work){NULL, to, from, size, 1});
+}
+
+// The GPUs have no access to each other. So only a peer copy joins them, unless both sides are from cuMemAlloc.
+static CUresult plain_copy(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream s) {
+  struct mapping *a = find(to), *b = find(from);
+  VALID(!a || !b || a->block->device == b->block->device || a->kind == OPENED || b->kind == OPENED || (a->kind == ALLOCATED && b->kind == ALLOCATED));
+  return copy(to, from, size, s);
+}
+
+CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream s) {
+  IN_CONTEXT;
+  standin_copy_calls++;
+  return plain_copy(to, from, size, s);
+}
+
+CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr from, CUcontext from_context, size_t size, CUstream s) {
+  IN_CONTEXT;
+  VALID(find(to) && find(to)->block->device == to_context - contexts && find(from) && find(from)->block->device == from_context - contexts);
+  return copy(to, from, size, s);
+}
+
+// A batch has no order, so this one goes backwards.
+static CUresult batch(CUdeviceptr *to, CUdeviceptr *from, size_t *sizes, size_t count, CUmemcpyAttributes *how, size_t *firsts, size_t kinds, CUstream s) {
+  IN_CONTEXT;
+  VALID((uintptr_t)s > 2 && kinds == 1 && count && !firsts[0] && how->srcAccessOrder == CU_MEMCPY_SRC_ACCESS_ORDER_STREAM && !how->flags);
+  standin_copy_calls++;
+  CUresult result = 0;
+  while (count-- && !result) result = plain_copy(to[count], from[count], sizes[count] - flaw("bad-batch"), s);
+  return result;
+}
+
+#undef cuMemcpyBatchAsync
+CUresult cuMemcpyBatchAsync_v2(CUdeviceptr *to, CUdeviceptr *from, size_t *sizes, size_t count, CUmemcpyAttributes *how, size_t *firsts,
+                               size_t kinds, CUstream s) {
+  MUST(driver_version() >= 13000);
+  return batch(to, from, sizes, count, how, firsts, kinds, s);
+}
+
+CUresult cuMemcpyBatchAsync(CUdeviceptr *to, CUdeviceptr *from, size_t *sizes, size_t count, CUmemcpyAttributes *how, size_t *firsts,
+                            size_t kinds, size_t *failed, CUstream s) {
+  MUST(driver_version() >= 12080);
+  *failed = SIZE_MAX;
+  return batch(to, from, sizes, count, how, firsts, kinds, s);
 }
 
 static int side(CUmemorytype type, const void *host, CUdeviceptr *address, size_t pitch, const CUDA_MEMCPY2D *c) {
@@ -443,15 +522,29 @@ CUresult cuStreamCreate(CUstream *s, unsigned flags) {
   return 0;
 }
 
-CUresult cuStreamQuery(CUstream s) { IN_CONTEXT; return named(s)->first ? CUDA_ERROR_NOT_READY : 0; }
-CUresult cuStreamSynchronize(CUstream s) { IN_CONTEXT; wait_for(named(s), named(s)->queued); return 0; }
+// A capture records nothing here. It can only be spoilt.
+CUresult cuStreamBeginCapture(CUstream s, CUstreamCaptureMode mode) { IN_CONTEXT; VALID((uintptr_t)s > 2); s->capture = CU_STREAM_CAPTURE_STATUS_ACTIVE; return 0; }
+CUresult cuStreamIsCapturing(CUstream s, CUstreamCaptureStatus *status) { IN_CONTEXT; *status = named(s)->capture; return 0; }
+CUresult cuGraphDestroy(CUgraph graph) { return 0; }
 
-CUresult cuCtxSynchronize(void) {
+CUresult cuStreamEndCapture(CUstream s, CUgraph *graph) {
   IN_CONTEXT;
-  for (CUstream s = streams; s; s = s->next) wait_for(s, s->queued);
-  wait_for(named(NULL), named(NULL)->queued);
-  return 0;
+  int intact = s->capture == CU_STREAM_CAPTURE_STATUS_ACTIVE;
+  s->capture = CU_STREAM_CAPTURE_STATUS_NONE;
+  return intact ? 0 : CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
 }
+
+#define NOT_CAPTURING(s) REFUSE(named(s)->capture, (named(s)->capture = CU_STREAM_CAPTURE_STATUS_INVALIDATED, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED))
+
+CUresult cuStreamQuery(CUstream s) { IN_CONTEXT; NOT_CAPTURING(s); return named(s)->first ? CUDA_ERROR_NOT_READY : 0; }
+CUresult cuStreamSynchronize(CUstream s) { IN_CONTEXT; NOT_CAPTURING(s); wait_for(named(s), named(s)->queued); return 0; }
+
+static void wait_for_all(void) {
+  for (CUstream s = streams; s; s = s->next) wait_for(s, s->queued);
+  if (depth) wait_for(named(NULL), named(NULL)->queued);
+}
+
+CUresult cuCtxSynchronize(void) { IN_CONTEXT; wait_for_all(); return 0; }
 
 CUresult cuEventCreate(CUevent *event, unsigned flags) { IN_CONTEXT; *event = calloc(1, sizeof **event); return 0; }
 CUresult cuEventRecord(CUevent event, CUstream s) { IN_CONTEXT; *event = (struct CUevent_st){named(s), named(s)->queued}; return 0; }
