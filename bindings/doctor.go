@@ -3,20 +3,11 @@ package bindings
 import (
 	"monarch_rdma/internal/cuda"
 	"monarch_rdma/internal/wire"
-	"monarch_rdma/pkg/verbs"
 )
 
 // Devices returns a line for each RDMA port and each problem.
 func Devices() (string, error) {
-	return document(func() (any, error) {
-		options := verbs.Options{GIDIndex: -1}
-		if chosen := manager.Settings().GIDIndex; chosen != nil {
-			options.GIDIndex = *chosen
-		}
-		host := verbs.NewHost(func() *verbs.Options { return &options })
-		defer host.Close()
-		return append([]string{}, host.Describe()...), nil
-	})
+	return document(func() (any, error) { return append([]string{}, manager.Devices()...), nil })
 }
 
 // GPUs returns what the driver says of each, or why it says nothing.

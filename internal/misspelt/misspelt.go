@@ -12,17 +12,11 @@ const (
 	debugVariable = "MONARCH_DEBUG_RDMA"
 )
 
-// monarchs are settings of Monarch's own RDMA, which are spelt right but govern nothing here.
-var monarchs = []string{"rdma_qps_per_peer", "rdma_min_stripe_size_kb", "rdma_host_odp"}
-
 // Variable returns the name of a setting's variable.
 func Variable(setting string) string { return "MONARCH_" + strings.ToUpper(setting) }
 
 // Setting explains a name that is not one of the known settings.
 func Setting(name string, known []string) string {
-	if slices.Contains(monarchs, name) {
-		return name + " is a setting of Monarch's own RDMA, which monarch_rdma does not have"
-	}
 	return fmt.Sprintf("unknown setting %q; did you mean '%s'?", name, nearest(name, known))
 }
 
@@ -33,11 +27,7 @@ func Variables(names, settings []string) (warnings []string) {
 		known = append(known, Variable(setting))
 	}
 	for _, name := range slices.Sorted(slices.Values(names)) {
-		switch {
-		case !strings.HasPrefix(strings.ToUpper(name), prefix), slices.Contains(known, name):
-		case slices.ContainsFunc(monarchs, func(setting string) bool { return Variable(setting) == name }):
-			warnings = append(warnings, name+" is a setting of Monarch's own RDMA, and has no effect on monarch_rdma")
-		default:
+		if strings.HasPrefix(strings.ToUpper(name), prefix) && !slices.Contains(known, name) {
 			warnings = append(warnings, fmt.Sprintf("%s is not a known variable, and has no effect; did you mean %s?", name, nearest(name, known)))
 		}
 	}

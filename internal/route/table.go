@@ -111,7 +111,7 @@ func (t *Table) refused(rank int) bool {
 	case ranking[rank] != wire.Verbs && !errors.Is(r.err, link.ErrForNow):
 		return true
 	}
-	return time.Since(r.when) < r.lasts && r.options == t.Router.VerbsOptions()
+	return time.Since(r.when) < r.lasts && r.options == t.Router.VerbsOptions() && !verbs.Mended(r.err)
 }
 
 // clearVerbsRefusal gives ibverbs another try, for operations that have no other route. It does
@@ -247,7 +247,9 @@ func (t *Table) Adapt(c Choice, route wire.Routes, kind wire.Kind, ops []transpo
 	case route == wire.Staged:
 		t.Router.NoteStaging(kind, func() string { return t.reasons(c, rankOf(route)) })
 	case route == wire.Verbs && t.GPUs.Local != 0:
-		return t.Router.Verbs.BySegment(ops)
+		return t.Router.Verbs.ByWindow(t.Router.Verbs.BySegment(ops))
+	case route == wire.Verbs:
+		return t.Router.Verbs.ByWindow(ops)
 	}
 	return ops
 }

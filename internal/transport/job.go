@@ -114,6 +114,13 @@ func (j *Job) Cut(pieces []Piece, size uint64, count int) (_ []Piece, more bool)
 	return pieces, j.next < len(j.Ops)
 }
 
+// Next returns the index of the first operation that is not wholly cut.
+func (j *Job) Next() int {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return j.next
+}
+
 // Uncut returns how many bytes have yet to be cut, at most.
 func (j *Job) Uncut() uint64 {
 	j.mu.Lock()

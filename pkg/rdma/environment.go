@@ -11,7 +11,8 @@ import (
 )
 
 // ApplyEnvironment takes each setting whose variable, MONARCH_ and its name in
-// capitals, is not blank; and Debug from MONARCH_DEBUG_RDMA.
+// capitals, is not blank; Debug from MONARCH_DEBUG_RDMA; and the NCCL_ variables
+// that stand in for settings that are not set.
 //
 // A manager does this with [os.Getenv] to any settings that it is given, unless it has
 // been done to them already. So call it to use other variables or none, or to change
@@ -26,6 +27,7 @@ func (s *Settings) ApplyEnvironment(getenv func(string) string) error {
 		}
 	}
 	s.visibleGPUs = cmp.Or(getenv("CUDA_VISIBLE_DEVICES"), s.visibleGPUs)
+	s.readNCCL(getenv)
 	debug, err := parseBool(getenv("MONARCH_DEBUG_RDMA"), s.Debug)
 	s.Debug = debug || err != nil
 

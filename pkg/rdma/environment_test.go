@@ -50,7 +50,6 @@ func TestUnknownVariableIsLoggedOnceWithTheNearest(t *testing.T) {
 		"MONARCH_RDMA_PARALLELISM": "did you mean MONARCH_RDMA_TCP_FALLBACK_PARALLELISM?",
 		"MONARCH_RDMA_DEBUG":       "did you mean MONARCH_DEBUG_RDMA?",
 		"monarch_rdma_port":        "did you mean MONARCH_RDMA_PORT?",
-		"MONARCH_RDMA_HOST_ODP":    "a setting of Monarch's own RDMA",
 	}
 	for name := range want {
 		t.Setenv(name, "1")

@@ -85,8 +85,11 @@ func (m *Manager) Configure(s Settings) error {
 		m.verbsOptions.Store(&options)
 	}
 	m.settings.Store(&s)
+	if old == nil || old.nccl != s.nccl {
+		m.warnOfNCCL()
+	}
 	if s.Debug && (old == nil || !old.Debug) {
-		for _, line := range m.verbs.Describe() {
+		for _, line := range m.Devices() {
 			m.log(slog.LevelInfo, "%s", line)
 		}
 	}

@@ -37,6 +37,25 @@ func count(field func(*Settings) *int) func(*Settings, string) error {
 	}
 }
 
+// number reads decimal, or hexadecimal after 0x. Nil is the default.
+func number(field func(*Settings) **int) func(*Settings, string) error {
+	return func(s *Settings, text string) error {
+		if *field(s) = nil; text == "" {
+			return nil
+		}
+		base := 10
+		if digits, ok := strings.CutPrefix(strings.ToLower(text), "0x"); ok {
+			text, base = digits, 16
+		}
+		n, err := strconv.ParseInt(text, base, 32)
+		if err != nil {
+			return invalid("expected a whole number")
+		}
+		*field(s) = new(int(n))
+		return nil
+	}
+}
+
 func text(field func(*Settings) *string) func(*Settings, string) error {
 	return func(s *Settings, text string) error {
 		*field(s) = text

@@ -15,6 +15,7 @@ import (
 // wireRoutes gives the router this manager's transports and settings.
 func (m *Manager) wireRoutes() {
 	m.verbs = verbs.NewHost(m.verbsOptions.Load)
+	m.verbs.Log, m.verbs.HasFallback = m.log, func() bool { return !m.settings.Load().DisableTCPFallback }
 	mapping, copying := shm.NewDialers()
 	betweenHosts := map[wire.Routes]transport.Dialer{
 		wire.Mapped: mapping, wire.Memory: copying, wire.Relay: tcp.NewRelayDialer(), wire.TCP: tcp.NewDialer(m.tcpOptions),

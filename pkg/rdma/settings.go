@@ -1,17 +1,14 @@
 package rdma
 
 import (
-	"cmp"
 	"log/slog"
 	"maps"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
 	"monarch_rdma/internal/link"
 	"monarch_rdma/internal/misspelt"
-	"monarch_rdma/pkg/verbs"
 )
 
 // Settings configure a [Manager]. The zero value is the defaults.
@@ -32,7 +29,22 @@ type Settings struct {
 	GIDIndex           *int          // rdma_gid_index
 	QPInitTimeout      time.Duration // rdma_qp_init_timeout
 	CQBusyPollWindow   time.Duration // rdma_cq_busy_poll_window; negative for none
+	QPIdleTimeout      time.Duration // rdma_qp_idle_timeout; negative for none
+	MinStripeSizeKB    int           // rdma_min_stripe_size_kb
+	HostODP            bool          // rdma_host_odp
+	RegisterEarly      bool          // rdma_register_early
 	visibleGPUs        string
+
+	// Where one of these or GIDIndex is zero, NCCL's variable for the same thing is followed.
+	IbverbsNICs    string        // rdma_ibverbs_nics: such as "mlx5_0,mlx5_1" or "^mlx5_2"
+	GIDSubnet      string        // rdma_gid_subnet
+	TrafficClass   *int          // rdma_traffic_class
+	ServiceLevel   *int          // rdma_service_level
+	PartitionKey   *int          // rdma_partition_key
+	QPsPerPeer     int           // rdma_qps_per_peer
+	QPRetryTimeout time.Duration // rdma_qp_retry_timeout
+	DisableDMABuf  *bool         // rdma_disable_dmabuf
+	nccl           ncclValues
 
 	// These are fixed by the first buffer, which opens the listener.
 	Host          string // rdma_host: such as "10.0.0.0/8", "eth0,ib0" or "^docker"
@@ -76,15 +88,24 @@ var setters = map[string]func(s *Settings, text string) error{
 	"rdma_max_nics_per_buffer":      count(func(s *Settings) *int { return &s.MaxNICsPerBuffer }),
 	"rdma_qp_init_timeout":          duration(func(s *Settings) *time.Duration { return &s.QPInitTimeout }),
 	"rdma_cq_busy_poll_window":      duration(func(s *Settings) *time.Duration { return &s.CQBusyPollWindow }),
-	"rdma_gid_index": func(s *Settings, text string) error {
-		if s.GIDIndex = nil; text == "" {
-			return nil
+	"rdma_gid_index":                number(func(s *Settings) **int { return &s.GIDIndex }),
+	"rdma_gid_subnet":               text(func(s *Settings) *string { return &s.GIDSubnet }),
+	"rdma_ibverbs_nics":             text(func(s *Settings) *string { return &s.IbverbsNICs }),
+	"rdma_traffic_class":            number(func(s *Settings) **int { return &s.TrafficClass }),
+	"rdma_service_level":            number(func(s *Settings) **int { return &s.ServiceLevel }),
+	"rdma_partition_key":            number(func(s *Settings) **int { return &s.PartitionKey }),
+	"rdma_qps_per_peer":             count(func(s *Settings) *int { return &s.QPsPerPeer }),
+	"rdma_min_stripe_size_kb":       count(func(s *Settings) *int { return &s.MinStripeSizeKB }),
+	"rdma_qp_retry_timeout":         duration(func(s *Settings) *time.Duration { return &s.QPRetryTimeout }),
+	"rdma_qp_idle_timeout":          duration(func(s *Settings) *time.Duration { return &s.QPIdleTimeout }),
+	"rdma_host_odp":                 boolean(func(s *Settings) *bool { return &s.HostODP }),
+	"rdma_register_early":           boolean(func(s *Settings) *bool { return &s.RegisterEarly }),
+	"rdma_disable_dmabuf": func(s *Settings, text string) error {
+		disable, err := parseBool(text, false)
+		if s.DisableDMABuf = nil; text != "" {
+			s.DisableDMABuf = &disable
 		}
-		index, err := strconv.Atoi(text)
-		if s.GIDIndex = &index; err != nil {
-			return invalid("expected a whole number")
-		}
-		return nil
+		return err
 	},
 	"rdma_encrypt": boolean(func(s *Settings) *bool { return &s.Encrypt }),
 
@@ -134,26 +155,4 @@ func (s *Settings) binding() (link.Binding, error) {
 	b.Encrypt = s.Encrypt
 	b.Warn = func(err error) { s.log(slog.LevelWarn, err.Error()) }
 	return b, err
-}
-
-func (s *Settings) verbsOptions() (o verbs.Options, err error) {
-	o = verbs.Options{
-		VisibleGPUs: s.visibleGPUs, MaxNICs: s.MaxNICsPerBuffer, GIDIndex: -1,
-		InitTimeout: cmp.Or(s.QPInitTimeout, 30*time.Second), BusyPoll: max(cmp.Or(s.CQBusyPollWindow, 50*time.Microsecond), 0),
-	}
-	if s.GIDIndex != nil {
-		if o.GIDIndex = *s.GIDIndex; o.GIDIndex < 0 || o.GIDIndex > 255 {
-			return o, invalid("rdma_gid_index cannot be %d: it is from 0 to 255", o.GIDIndex)
-		}
-	}
-	if o.MaxNICs < 0 || o.InitTimeout < 0 {
-		return o, invalid("rdma_max_nics_per_buffer and rdma_qp_init_timeout have to be above zero")
-	}
-	if o.Target, err = verbs.ParseTarget(s.IbverbsTarget); err != nil {
-		return o, invalid("rdma_ibverbs_target cannot be %q: %w", s.IbverbsTarget, err)
-	}
-	if o.Affinity, err = verbs.ParseAffinity(s.PeerDeviceAffinity); err != nil {
-		return o, invalid("rdma_peer_device_affinity cannot be %q: %w", s.PeerDeviceAffinity, err)
-	}
-	return o, nil
 }

@@ -30,29 +30,32 @@ type conn struct {
 	epoch    uint64
 	caller   *link.Caller
 	backstop *transport.Backstop
-	born     time.Time
 	broken   atomic.Bool
 
 	// These are fixed by the dial.
-	rails    []*rail
-	degraded bool // a rail has been lost, and may be back later
+	rails   []*rail
+	queues  []*queue // of them all
+	byOwner []int    // the rails' indexes, in the order of the owner's NICs
+	recheck *recheck
 
-	mu       sync.Mutex // guards what follows, and the rails
+	mu       sync.Mutex // guards what follows, and the rails and their queues
 	queue    transport.Queue
 	keys     map[*transport.Job]*jobKeys // for the jobs that have not ended
 	finished []*chain                    // for unlock to settle
 	freed    bool
+	lastUsed time.Time   // when a job last ended
+	idling   *time.Timer // nil if it is kept however long it idles
 }
 
 func newConn(host *Host, options *Options, gpus transport.GPUs, peer *link.Peer, stream *link.Stream) *conn {
 	c := &conn{
 		host: host, options: options, peer: peer, epoch: stream.Epoch, caller: link.NewCaller(stream),
-		gpu: cuda.Opened(gpus.Local), toGPU: gpus.Remote != 0, born: time.Now(), keys: map[*transport.Job]*jobKeys{},
+		gpu: cuda.Opened(gpus.Local), toGPU: gpus.Remote != 0, keys: map[*transport.Job]*jobKeys{},
 	}
 	c.backstop = transport.NewBackstop(func() {
 		c.mu.Lock()
 		defer c.unlock()
-		c.rails[0].startReaping()
+		c.queues[0].startReaping()
 	})
 	return c
 }
@@ -84,17 +87,17 @@ func (c *conn) Broken() bool {
 	if c.broken.Load() || c.epoch != c.peer.Epoch() || c.options != c.host.options() {
 		return true
 	}
-	return c.degraded && time.Since(c.born) > Retry
+	return c.recheck.mended()
 }
 
 func (c *conn) Start(job *transport.Job) {
-	if job.Kind == wire.Write && slices.ContainsFunc(c.rails, (*rail).readsOnly) {
+	if job.Kind == wire.Write && slices.ContainsFunc(c.queues, (*queue).readsOnly) {
 		job.Abort(unavailable("an EFA device, or its rdma-core, is too old for RDMA WRITE"))
 		return
 	}
-	p := newJobKeys(job, c.rails)
 	c.mu.Lock()
 	defer c.unlock()
+	p := newJobKeys(c, job)
 	if p.fromCaches() {
 		c.enqueue(p)
 		return
@@ -116,7 +119,7 @@ func (c *conn) Start(job *transport.Job) {
 		c.mu.Lock()
 		defer c.unlock()
 		c.enqueue(p)
-		c.rails[0].startReaping()
+		c.queues[0].startReaping()
 	})
 }
 
@@ -126,6 +129,7 @@ func (c *conn) enqueue(p *jobKeys) {
 		c.mu.Lock()
 		delete(c.keys, p.job)
 		c.queue.Remove(p.job)
+		c.lastUsed = time.Now()
 		c.mu.Unlock()
 		p.release()
 	}) {
@@ -140,7 +144,7 @@ func (c *conn) enqueue(p *jobKeys) {
 func (c *conn) Help(job *transport.Job, limit time.Duration) {
 	c.mu.Lock()
 	defer c.unlock()
-	c.rails[0].help(job, limit)
+	c.queues[0].help(job, limit)
 }
 
 // Cancel breaks the conn if the job has requests on a device, which can only be
@@ -151,8 +155,8 @@ func (c *conn) Cancel(job *transport.Job) {
 	if p := c.keys[job]; p != nil && p.cancel != nil {
 		p.cancel()
 	}
-	for _, r := range c.rails {
-		if slices.ContainsFunc(r.chains, func(ch *chain) bool { return ch.job == job }) {
+	for _, q := range c.queues {
+		if slices.ContainsFunc(q.chains, func(ch *chain) bool { return ch.job == job }) {
 			c.fail()
 		}
 	}
@@ -164,35 +168,42 @@ func (c *conn) Close() {
 	c.fail()
 }
 
-// pump posts waiting work to the rails that have room.
+// pump posts waiting work to the queues that have room.
 func (c *conn) pump() {
 	if c.epoch != c.peer.Epoch() {
 		c.fail()
 	}
 	for job := c.queue.Front(); job != nil && !c.broken.Load(); job = c.queue.Front() {
-		p, best := c.keys[job], -1
+		p := c.keys[job]
+		var best *queue
+		var index int
 		for j, r := range p.rails {
-			if r.hasRoom() && (best < 0 || r.load < p.rails[best].load) {
-				best = j
+			if p.run(j, 1) == 0 {
+				continue
+			}
+			for _, q := range r.queues {
+				if q.hasRoom() && (best == nil || q.load < best.load) {
+					best, index = q, j
+				}
 			}
 		}
-		if best < 0 {
+		if best == nil {
 			return
 		}
-		p.rails[best].post(p, best)
+		best.post(p, index)
 	}
 }
 
-// fail flushes every rail. The last to be drained frees the conn.
+// fail flushes every queue. The last to be drained frees the conn.
 func (c *conn) fail() {
 	if c.broken.Swap(true) {
 		return
 	}
-	for _, r := range c.rails {
-		if len(r.chains) > 0 {
-			_ = r.qp.Flush() // if this fails, so will the wait, and destroying it has to do
-			r.flushed = time.Now()
-			r.startReaping()
+	for _, q := range c.queues {
+		if len(q.chains) > 0 {
+			_ = q.qp.Flush() // if this fails, so will the wait, and destroying it has to do
+			q.flushed = time.Now()
+			q.startReaping()
 		}
 	}
 	c.freeIfDrained()
@@ -204,19 +215,22 @@ const maxRetries = 3
 
 // freeIfDrained destroys the queue pairs, and only then gives up their requests.
 func (c *conn) freeIfDrained() {
-	if !c.broken.Load() || c.freed || slices.ContainsFunc(c.rails, func(r *rail) bool { return r.reaping }) {
+	if !c.broken.Load() || c.freed || slices.ContainsFunc(c.queues, func(q *queue) bool { return q.reaping }) {
 		return
 	}
 	c.freed = true
-	for _, r := range c.rails {
-		r.free()
-		for _, ch := range r.chains {
+	if c.idling != nil {
+		c.idling.Stop()
+	}
+	for _, q := range c.queues {
+		q.free()
+		for _, ch := range q.chains {
 			if ch.job.Kind == wire.Write {
 				c.peer.EndEpoch(c.epoch)
 			}
 			ch.giveUp()
 		}
-		c.finished, r.chains = append(c.finished, r.chains...), nil
+		c.finished, q.chains = append(c.finished, q.chains...), nil
 	}
 	c.caller.Close()
 }

@@ -1,15 +1,15 @@
 package verbs
 
 import (
-	"bytes"
 	"cmp"
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
+	"log/slog"
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"monarch_rdma/internal/cuda"
@@ -18,16 +18,13 @@ import (
 	"monarch_rdma/internal/panics"
 	"monarch_rdma/internal/transport"
 	"monarch_rdma/internal/wire"
-	"monarch_rdma/pkg/verbs/internal/ibv"
 )
 
 const (
 	maxRails = 16
-	// probeTimeout is a little over the time after which a device gives up.
-	probeTimeout = 2500 * time.Millisecond
 	// No new round of pairs is tried after searchTime.
 	searchTime = 3 * time.Second
-	// Retry is how long a path that has failed is passed over.
+	// Retry is how long a path that has failed is passed over, unless a recheck finds it mended.
 	Retry = 5 * time.Minute
 )
 
@@ -37,10 +34,10 @@ func unavailable(format string, args ...any) error {
 
 // NewDialer returns the holder's side, for memory in those two places.
 func NewDialer(host *Host, gpus transport.GPUs) transport.Dialer {
-	d := &dialer{host: host, gpus: gpus}
 	return func(ctx context.Context, peer *link.Peer) (transport.Conn, error) {
+		d := &dialer{host: host, gpus: gpus, peer: peer, history: host.historyOf(peer.Owner, gpus)}
 		for {
-			c, err := d.dial(ctx, peer)
+			c, err := d.dial(ctx)
 			if err == nil {
 				return c, nil
 			}
@@ -55,113 +52,154 @@ func NewDialer(host *Host, gpus transport.GPUs) transport.Dialer {
 }
 
 type dialer struct {
-	host   *Host
-	gpus   transport.GPUs
-	failed sync.Map // suspect to the time of its last failure
-	most   sync.Map // *link.Peer to railCount
+	host    *Host
+	gpus    transport.GPUs
+	peer    *link.Peer
+	history *history
 }
 
-// railCount is the most rails that there have been to an owner under some options.
-type railCount struct {
-	options *Options
-	rails   int
+// open returns a conn that has no rails yet.
+func (d *dialer) open(ctx context.Context, options *Options) (*conn, error) {
+	stream, err := d.peer.Dial(ctx, wire.VerbsService, link.AnyPath)
+	if err != nil {
+		return nil, err
+	}
+	return newConn(d.host, options, d.gpus, d.peer, stream), nil
 }
 
-type suspect struct {
-	owner         wire.Instance
-	local, remote uint8
-}
-
-func (d *dialer) dial(ctx context.Context, peer *link.Peer) (*conn, error) {
+func (d *dialer) dial(ctx context.Context) (*conn, error) {
 	options := d.host.options()
 	local, down := d.host.usable(options, cuda.Opened(d.gpus.Local))
 	if len(local) == 0 {
 		return nil, unavailable("this process has no NIC to use: %w", down)
 	}
-	stream, err := peer.Dial(ctx, wire.VerbsService, link.AnyPath)
+	c, err := d.open(ctx, options)
 	if err != nil {
 		return nil, err
 	}
-	c := newConn(d.host, options, d.gpus, peer, stream)
 	setUp, cancel := context.WithTimeoutCause(ctx, options.InitTimeout,
 		unavailable("no queue pair after %v (rdma_qp_init_timeout)", options.InitTimeout))
 	defer cancel()
-	if err := d.connectRails(setUp, c, local); err != nil {
+	pairs, limit, err := d.list(setUp, c, local)
+	var problems []string
+	if err == nil {
+		problems, err = d.search(setUp, c, pairs, limit)
+	}
+	if err != nil {
 		c.Close()
 		return nil, err
 	}
-	if most, ok := d.most.Load(peer); ok && most.(railCount).options == options && most.(railCount).rails > len(c.rails) {
-		c.degraded = true
-	} else {
-		d.most.Store(peer, railCount{options, len(c.rails)})
-	}
+	whole := down == nil && len(improvements(pairs, c.pairs(), limit)) == 0
+	c.recheck = d.newRecheck(c, d.history.connected(options, len(c.rails), whole))
+	d.announce(c, problems)
+	c.endWhenIdle()
+	d.host.addUser(c)
 	panics.Go(func() {
 		<-c.caller.Ended()
 		c.Close()
+		d.host.users.remove(c)
 	})
 	return c, nil
 }
 
-// connectRails tries the best pairs together, and others only if none of them works.
-func (d *dialer) connectRails(ctx context.Context, c *conn, local []wire.NIC) error {
+// list returns the pairs that may work, best first, and how many may be used at once.
+func (d *dialer) list(ctx context.Context, c *conn, local []wire.NIC) (pairs []pair, limit int, _ error) {
 	body, err := c.call(ctx, wire.ListMethod, []byte{byte(d.gpus.Remote)})
 	if err != nil {
-		return err
+		return nil, 0, err
 	}
 	offer, err := wire.ParseOffer(body)
 	if err != nil {
-		return unavailable("%w", err)
+		return nil, 0, unavailable("%w", err)
 	}
-	limit := min(cmp.Or(c.options.MaxNICs, maxRails), cmp.Or(int(offer.MaxNICs), maxRails), maxRails)
-	key := func(p pair) suspect { return suspect{c.peer.Owner.Instance, p.local.Index, p.remote.Index} }
-	var fresh, suspects []pair
-	for _, p := range candidates(local, offer.NICs, c.options.Affinity) {
-		if when, ok := d.failed.Load(key(p)); ok && time.Since(when.(time.Time)) < Retry {
-			suspects = append(suspects, p)
-		} else {
-			fresh = append(fresh, p)
-		}
+	if pairs = candidates(local, offer.NICs, c.options.Affinity); len(pairs) == 0 {
+		return nil, 0, unavailable("no NIC here can reach one of the owner's: see rdma_peer_device_affinity, and their link layers")
 	}
-	if len(fresh)+len(suspects) == 0 {
-		return unavailable("no NIC here can reach one of the owner's: see rdma_peer_device_affinity, and their link layers")
-	}
+	return pairs, min(cmp.Or(c.options.MaxNICs, maxRails), cmp.Or(int(offer.MaxNICs), maxRails), maxRails), nil
+}
 
-	var problems []string
+// search tries the best pairs together, and others only if none of them works.
+// It returns what was wrong with those that failed.
+func (d *dialer) search(ctx context.Context, c *conn, pairs []pair, limit int) (problems []string, _ error) {
+	fresh, suspects := d.history.sort(pairs)
 	for start := time.Now(); len(c.rails) == 0 && len(fresh)+len(suspects) > 0 && time.Since(start) < searchTime; {
 		if len(fresh) == 0 {
 			fresh, suspects = suspects, nil
 		}
 		var picked []pair
 		picked, fresh = pick(fresh, limit)
-		rails, errs := make([]*rail, len(picked)), make([]error, len(picked))
-		var trying sync.WaitGroup
-		for i, p := range picked {
-			trying.Go(func() {
-				defer panics.Catch(&errs[i])
-				rails[i], errs[i] = c.connectRail(ctx, p)
-			})
-		}
-		trying.Wait()
-		c.rails = slices.DeleteFunc(rails, func(r *rail) bool { return r == nil })
+		// Half of the owner's limit, since it keeps those of pairs that have failed.
+		errs := c.connectRails(ctx, picked, maxQueuePairs/2/len(picked), func(p pair, anyWorks bool) bool {
+			return d.history.passedRecheck(p) || !anyWorks && !d.host.HasFallback()
+		})
 		if ctx.Err() != nil {
-			return context.Cause(ctx)
+			return nil, context.Cause(ctx)
 		}
 		select {
 		case <-c.caller.Ended(): // the pairs are not to blame
-			return link.ErrHungUp
+			return nil, link.ErrHungUp
 		default:
 		}
 		for i, p := range picked {
-			if errs[i] != nil {
-				d.failed.Store(key(p), time.Now())
+			if d.history.dialled(p, errs[i]); errs[i] != nil {
 				problems = append(problems, fmt.Sprintf("%v: %v", p, errs[i]))
 			}
 		}
 	}
 	if len(c.rails) == 0 {
-		return unavailable("%s", strings.Join(problems, ", "))
+		return nil, &noRails{unavailable("%s", strings.Join(problems, ", ")), d.newRecheck(nil, d.history.connected(c.options, 0, false))}
 	}
-	return nil
+	return problems, nil
+}
+
+// connectRails gives the conn the rails that work, with up to that many queue pairs each. A probe
+// goes on past its timeout while patient says so, until the device itself gives up.
+func (c *conn) connectRails(ctx context.Context, pairs []pair, queues int, patient func(p pair, anyWorks bool) bool) []error {
+	rails, errs := make([]*rail, len(pairs)), make([]error, len(pairs))
+	var anyWorks atomic.Bool
+	var trying sync.WaitGroup
+	for i, p := range pairs {
+		trying.Go(func() {
+			defer panics.Catch(&errs[i])
+			rails[i], errs[i] = c.connectRail(ctx, p, queues, func() bool { return patient(p, anyWorks.Load()) })
+			if errs[i] == nil {
+				anyWorks.Store(true)
+			}
+		})
+	}
+	trying.Wait()
+	c.rails = slices.DeleteFunc(rails, func(r *rail) bool { return r == nil })
+	for i, r := range c.rails {
+		c.queues, c.byOwner = append(c.queues, r.queues...), append(c.byOwner, i)
+	}
+	slices.SortFunc(c.byOwner, func(a, b int) int { return cmp.Compare(c.rails[a].remote.Index, c.rails[b].remote.Index) })
+	return errs
+}
+
+func (c *conn) pairs() (pairs []pair) {
+	for _, r := range c.rails {
+		pairs = append(pairs, r.pair)
+	}
+	return pairs
+}
+
+// announce logs the rails, unless they are as they last were.
+func (d *dialer) announce(c *conn, problems []string) {
+	var rails []string
+	for _, i := range c.byOwner {
+		r := c.rails[i]
+		if rails = append(rails, r.String()); r.lacks != nil {
+			problems = append(problems, fmt.Sprintf("a further queue pair from %v: %v", r.pair, r.lacks))
+		}
+	}
+	line, level := strings.Join(rails, ", "), slog.LevelInfo
+	if !d.history.changed(line) {
+		return
+	}
+	if len(problems) > 0 {
+		line, level = line+"; but not "+strings.Join(problems, ", "), slog.LevelWarn
+	}
+	d.host.Log(level, "the ibverbs rails to %s are %s", d.peer.Owner, line)
 }
 
 // call is a request to the owner. If that refuses, the error has its reason.
@@ -171,81 +209,4 @@ func (c *conn) call(ctx context.Context, method wire.Method, body []byte) ([]byt
 		err = fmt.Errorf("%w: %s", err, wire.Printable(string(reply)))
 	}
 	return reply, err
-}
-
-func (c *conn) connectRail(ctx context.Context, p pair) (*rail, error) {
-	n := c.host.nics[p.local.Index]
-	port, err := n.device.Port(n.Number, c.options.GIDIndex)
-	if err == nil {
-		_, err = n.registerFuncFor(c.gpu)
-	}
-	if err != nil {
-		return nil, err
-	}
-	r := &rail{conn: c, nic: n, grants: map[uint32]grant{}}
-	if r.qp, err = n.device.NewInitiator(port, queueDepth); err != nil {
-		return nil, err
-	}
-	if r.page, err = n.device.NewPage(2*ibv.PageSize, ibv.LocalWrite); err != nil {
-		destroy(r.qp)
-		return nil, err
-	}
-	body, err := c.call(ctx, wire.ConnectMethod, (&wire.Connection{NIC: p.remote.Index, Endpoint: r.qp.Endpoint}).Append(nil))
-	if err == nil {
-		r.remote, err = wire.ParseConnection(body)
-	}
-	if err == nil {
-		err = r.qp.Connect(r.remote.Endpoint)
-	}
-	if err == nil {
-		err = r.probe(ctx)
-	}
-	if err != nil {
-		r.free()
-		return nil, err
-	}
-	r.maxMessage = uint64(min(port.MaxMessage, r.remote.MaxMessage, maxMessage))
-	return r, nil
-}
-
-// probe writes a full packet of random bytes to the owner's page, and reads it back.
-// If it cannot write, it reads what the page starts with.
-func (r *rail) probe(ctx context.Context) error {
-	sent, received := r.page.Bytes[:ibv.PageSize], r.page.Bytes[ibv.PageSize:]
-	write := r.readOneByte(r.remote.PageAddress, r.remote.PageKey)
-	write.Size = ibv.PageSize
-	read := write
-	write.Write, read.Fence, read.Local = true, true, read.Local+ibv.PageSize
-	requests := []ibv.Request{write, read}
-	if _, _ = rand.Read(sent); r.readsOnly() { // that never fails
-		fill(sent, &wire.Connection{NIC: r.remote.NIC, Endpoint: r.qp.Endpoint})
-		requests = requests[1:]
-	}
-	err := postAndWait(ctx, r.qp, requests...)
-	if err == nil && !bytes.Equal(sent, received) {
-		return cuda.ErrChanged
-	}
-	return err
-}
-
-func fill(page []byte, with *wire.Connection) {
-	for half := with.Append(nil); len(page) > 0; {
-		page = page[copy(page, half):]
-	}
-}
-
-// postAndWait posts a chain on a queue pair that has no other, and waits for it.
-func postAndWait(ctx context.Context, qp *ibv.QueuePair, requests ...ibv.Request) error {
-	if err := qp.Post(requests, 0); err != nil {
-		return err
-	}
-	for start := time.Now(); time.Since(start) < probeTimeout && ctx.Err() == nil; {
-		switch done, err := qp.Await(nil, 0, 20*time.Millisecond); {
-		case err != nil:
-			return err
-		case len(done) > 0:
-			return done[0].Err
-		}
-	}
-	return ibv.ErrNoAnswer
 }

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"crypto/rand"
+	"errors"
 	"fmt"
 
 	"monarch_rdma/internal/cuda"
@@ -15,16 +16,28 @@ import (
 // A registerFunc registers memory with one NIC.
 type registerFunc func(address uintptr, size, iova uint64, access ibv.Access) (*ibv.Region, error)
 
+// proof is what a registerFunc has been proved for.
+type proof struct {
+	gpu      *cuda.Device
+	noDMABuf bool
+}
+
+var errDMABufOff = errors.New("it is off: see rdma_disable_dmabuf, or NCCL_DMABUF_ENABLE")
+
 // registerFuncFor returns how the NIC registers a GPU's memory, or the host's: by dma-buf, or
 // else as it would the host's, which works where nvidia_peermem is loaded.
 func (n *nic) registerFuncFor(gpu *cuda.Device) (registerFunc, error) {
 	if gpu == nil {
-		return n.device.Register, nil
+		return n.registerHost, nil
 	}
-	if proved, ok := n.registerFuncs.Load(gpu); ok {
+	key := proof{gpu, n.host.options().NoDMABuf}
+	if proved, ok := n.registerFuncs.Load(key); ok {
 		return proved.(registerFunc), nil
 	}
 	dmaBuf := func(address uintptr, size, iova uint64, access ibv.Access) (*ibv.Region, error) {
+		if key.noDMABuf {
+			return nil, errDMABufOff
+		}
 		file, offset, err := gpu.DMABuf(address, size)
 		if err != nil {
 			return nil, err
@@ -36,7 +49,7 @@ func (n *nic) registerFuncFor(gpu *cuda.Device) (registerFunc, error) {
 	for _, w := range []registerFunc{dmaBuf, n.device.Register} {
 		err := gpu.WithScratch(func(page []byte) error { return n.prove(w, gpu, page) })
 		if err == nil {
-			n.registerFuncs.Store(gpu, w)
+			n.registerFuncs.Store(key, w)
 			return w, nil
 		}
 		problems = append(problems, err)
@@ -56,7 +69,7 @@ func (n *nic) pin(gpu *cuda.Device, address uintptr, size, iova uint64, access i
 // prove has the NIC carry random bytes to a page of a GPU and back, between two
 // queue pairs of its own. It only reads, since not every device can write.
 func (n *nic) prove(register registerFunc, gpu *cuda.Device, page []byte) error {
-	const size, access, iova = cuda.PageSize, ibv.LocalWrite | ibv.RemoteRead, 1 << 40
+	const size, access, iova = cuda.PageSize, ibv.LocalWrite | ibv.RemoteRead, provingIOVA
 	there, err := register(transport.AddressOf(page), size, iova, access)
 	if err != nil {
 		return err
@@ -91,7 +104,7 @@ func (n *nic) prove(register registerFunc, gpu *cuda.Device, page []byte) error 
 
 // loopback returns a queue pair that is connected to the same NIC.
 func (n *nic) loopback() (qp *ibv.QueuePair, stop func(), err error) {
-	port, err := n.device.Port(n.Number, n.host.options().GIDIndex)
+	port, err := n.port(n.host.options())
 	if err != nil {
 		return nil, nil, err
 	}

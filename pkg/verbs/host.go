@@ -2,7 +2,7 @@
 // Payload moves by RDMA READ and WRITE, with no
 // copy and no work by the owner's CPU.
 //
-// A holder has one stream to each owner, over which it connects a queue pair for
+// A holder has one stream to each owner, over which it connects queue pairs for
 // each rail, a pair of NICs, and asks for the keys of buffers. The owner's queue
 // pairs last as long as that stream, which is how a new epoch fences them.
 //
@@ -10,8 +10,10 @@
 package verbs
 
 import (
+	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"slices"
 	"strings"
 	"sync"
@@ -31,19 +33,30 @@ const (
 
 // Host is this process's devices, which it opens on first use.
 type Host struct {
-	options func() *Options
+	// Log hears of the rails chosen, and of the devices' events. It is set before any use.
+	Log func(level slog.Level, format string, args ...any)
+	// HasFallback reports whether transfers have another route. It is set before any use.
+	HasFallback func() bool
+
+	options    func() *Options
+	open       context.Context // ends with Close
+	markClosed context.CancelFunc
 
 	opening sync.Once
-	// scanning guards the next six fields until available is set. Then only closed changes.
+	// scanning guards the next seven fields until available is set. Then only closed changes.
 	scanning sync.Mutex
 	devices  []*ibv.Device
 	nics     []*nic
 	here     topology.Place
+	window   uint64   // see ByWindow
 	unopened []string // why devices would not open, or why there are none
 	problems []string // those, and the ports that are of no use
 	closed   bool
 
-	segments segments
+	segments  segments
+	registrar *registrar
+	users     users
+	histories sync.Map // destination to *history
 
 	available atomic.Bool
 	retryAt   atomic.Pointer[time.Time] // set while there are ports and none of them works
@@ -55,13 +68,27 @@ type nic struct {
 	host   *Host
 	name   string
 	device *ibv.Device
-	// registering keeps two transfers from registering the same memory at once.
-	registering   [16]sync.Mutex
-	registerFuncs sync.Map // *cuda.Device to the registerFunc that has been proved to work for it
+
+	registerFuncs sync.Map // proof to the registerFunc that works for it
+	pagesOnDemand func() bool
+}
+
+func (n *nic) port(o *Options) (ibv.Port, error) {
+	return n.device.Port(n.Number, ibv.Preferences{
+		GIDIndex: o.GIDIndex, RoCEGIDIndex: o.RoCEGIDIndex, Subnet: o.GIDSubnet,
+		PartitionIndex: o.PartitionIndex, Path: o.Path, RetryTime: o.RetryTime,
+	})
 }
 
 // NewHost opens nothing yet. options returns the same pointer until they change.
-func NewHost(options func() *Options) *Host { return &Host{options: options} }
+func NewHost(options func() *Options) *Host {
+	h := &Host{
+		Log: func(slog.Level, string, ...any) {}, HasFallback: func() bool { return true },
+		options: options, window: maxWindow, registrar: newRegistrar(),
+	}
+	h.open, h.markClosed = context.WithCancel(context.Background())
+	return h
+}
 
 // Problems says what was wrong with each device that is of no use, or why there
 // are none; and whether there are any to be wrong.
@@ -79,22 +106,30 @@ func (h *Host) Describe() (lines []string) {
 	defer h.scanning.Unlock()
 	for _, n := range h.nics {
 		line := fmt.Sprintf("%s: %v", n.name, n.device)
-		if port, err := n.device.Port(n.Number, h.options().GIDIndex); err == nil {
+		if port, err := n.port(h.options()); err == nil {
 			layer := [...]string{wire.InfiniBand: "InfiniBand", wire.RoCE: "RoCE", wire.EFA: "EFA"}[port.Link]
 			if n.device.ReadsOnly() {
 				layer += " without RDMA WRITE"
 			}
 			line += fmt.Sprintf("; port %d active, %s, %g Gb/s, MTU %d, max_msg_sz %d, LID %d, GID[%d] %v",
 				n.Number, layer, sysfs.Rate(n.Port), 128<<port.MTU, port.MaxMessage, port.LID, port.GIDIndex, port.GID)
+			if port.Link == wire.InfiniBand {
+				line += fmt.Sprintf(", partition key %#x", port.Path.PartitionKey)
+			}
+		} else if _, unusable := n.device.Port(n.Number, ibv.NoPreferences); unusable == nil {
+			line += "; " + err.Error()
+		}
+		if list := h.options().NICs; !list.allows(n) {
+			line += "; left out by " + list.source()
 		}
 		lines = append(lines, line)
 	}
 	return append(lines, h.problems...)
 }
 
-// Check reports a target that this host, if it has devices at all, does not have.
+// Check reports a target or a list of NICs that this host, if it has devices at all, does not have.
 func (h *Host) Check(o *Options) error {
-	if o.Target.kind == "" || !h.Available() {
+	if o.Target.kind == "" && (o.NICs.items == "" || o.NICs.FromNCCL) || !h.Available() {
 		return nil
 	}
 	_, _, err := h.nicFilter(o, nil)
@@ -103,7 +138,10 @@ func (h *Host) Check(o *Options) error {
 
 // nicFilter returns the place that NICs should be near, and which of them may be used.
 func (h *Host) nicFilter(o *Options, gpu *cuda.Device) (place topology.Place, allowed func(*nic) bool, err error) {
-	place, allowed = h.here, func(*nic) bool { return true }
+	if !slices.ContainsFunc(h.nics, o.NICs.allows) && o.NICs.items != "" {
+		return place, nil, fmt.Errorf("%s leaves none of this host's NICs, which are %s", o.NICs.source(), h.names())
+	}
+	place, allowed = h.here, o.NICs.allows
 	switch t := o.Target; t.kind {
 	case "":
 		if gpu != nil {
@@ -114,19 +152,26 @@ func (h *Host) nicFilter(o *Options, gpu *cuda.Device) (place topology.Place, al
 	case "gpu":
 		place, err = sysfs.GPU(t.number, o.VisibleGPUs)
 	case "nic":
-		allowed = func(n *nic) bool { return n.name == t.name || n.Device == t.name }
+		allowed = func(n *nic) bool { return (n.name == t.name || n.Device == t.name) && o.NICs.allows(n) }
 		if !slices.ContainsFunc(h.nics, allowed) {
-			var names []string
-			for _, n := range h.nics {
-				names = append(names, n.name)
+			err = fmt.Errorf("this host has no NIC %q, only %s", t.name, h.names())
+			if slices.ContainsFunc(h.nics, func(n *nic) bool { return n.name == t.name }) {
+				err = fmt.Errorf("%s leaves out %s", o.NICs.source(), t.name)
 			}
-			err = fmt.Errorf("this host has no NIC %q, only %s", t.name, strings.Join(names, ", "))
 		}
 	}
 	if err != nil {
 		err = fmt.Errorf("rdma_ibverbs_target: %w", err)
 	}
 	return place, allowed, err
+}
+
+func (h *Host) names() string {
+	var names []string
+	for _, n := range h.nics {
+		names = append(names, n.name)
+	}
+	return strings.Join(names, ", ")
 }
 
 // usable returns the NICs that the options allow and that are up now, ranked for
@@ -142,7 +187,7 @@ func (h *Host) usable(o *Options, gpu *cuda.Device) (usable []wire.NIC, down err
 		if !allowed(n) {
 			continue
 		}
-		port, err := n.device.Port(n.Number, o.GIDIndex)
+		port, err := n.port(o)
 		if err != nil {
 			problems = append(problems, fmt.Sprintf("%s: %v", n.name, err))
 			continue
@@ -160,6 +205,8 @@ func (h *Host) usable(o *Options, gpu *cuda.Device) (usable []wire.NIC, down err
 
 // Close lets go of the devices, each of which closes with its last user.
 func (h *Host) Close() {
+	h.markClosed()
+	h.users.close()
 	h.scanning.Lock()
 	defer h.scanning.Unlock()
 	if !h.closed {

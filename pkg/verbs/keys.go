@@ -1,32 +1,25 @@
 package verbs
 
 import (
+	"cmp"
 	"context"
-	"errors"
+	"fmt"
 	"slices"
 	"sync"
 
-	"monarch_rdma/internal/link"
-	"monarch_rdma/internal/panics"
+	"monarch_rdma/internal/fault"
 	"monarch_rdma/internal/transport"
-	"monarch_rdma/internal/wire"
-	"monarch_rdma/pkg/verbs/internal/ibv"
-)
-
-const (
-	// stripeSize is the least, on average, for which operations are worth
-	// registering on every rail.
-	stripeSize = 256 << 10
-	// An allocation above hugeBacking is registered whole only for a job that
-	// moves a fair part of it, and not to reach a few rows of a mapped data set.
-	hugeBacking = 8 << 30
 )
 
 // jobKeys is a job's keys, on each rail that it may use.
 type jobKeys struct {
+	conn     *conn
 	job      *transport.Job
 	rails    []*rail
+	queues   int                  // of those rails
+	copies   int                  // how many of them each operation is registered with
 	targets  []target             // for each operation, for each rail
+	partial  bool                 // some of those are errOtherRail
 	backings []*transport.Backing // in use
 	cancel   context.CancelFunc   // of its preparation
 }
@@ -37,21 +30,66 @@ type target struct {
 	err                 error
 }
 
-// grant is a key that the owner has given.
-type grant struct {
-	wire.Grant
-	id  wire.BufferID
-	key wire.Key
+// errOtherRail marks an operation that has no keys on this rail.
+var errOtherRail = fmt.Errorf("%w", transport.ErrAgain)
+
+// newJobKeys is called with conn.mu held.
+func newJobKeys(c *conn, job *transport.Job) *jobKeys {
+	p := &jobKeys{conn: c, job: job, rails: c.rails, queues: len(c.queues)}
+	var crowded bool
+	p.copies, crowded = c.copiesThatFit(job.Size)
+	// Operations too short for two stripes are not worth registering on every rail.
+	if job.Size/uint64(len(job.Ops)) < 2*c.options.MinStripe {
+		if p.copies = 1; !crowded {
+			p.rails, p.queues = c.rails[:1], len(c.rails[0].queues)
+		}
+	}
+	p.targets = make([]target, len(job.Ops)*len(p.rails))
+	return p
 }
 
-func newJobKeys(job *transport.Job, rails []*rail) *jobKeys {
-	if job.Size/uint64(len(job.Ops)) < stripeSize {
-		rails = rails[:1]
+// copiesThatFit returns how many rails some new memory should be registered with. That is all of
+// them, unless their devices are crowded: then each holds a different part, so that more fits.
+func (c *conn) copiesThatFit(size uint64) (copies int, crowded bool) {
+	all := uint64(len(c.rails))
+	room := c.rails[0].nic.device.Capacity() / 4 * 3
+	if room == 0 || c.gpu != nil && c.toGPU { // a GPU's pages are large
+		return int(all), false
 	}
-	return &jobKeys{job: job, rails: rails, targets: make([]target, len(job.Ops)*len(rails))}
+	var held uint64
+	for _, r := range c.rails {
+		if c.gpu == nil {
+			held = max(held, r.nic.device.Pinned())
+		}
+		if !c.toGPU {
+			held = max(held, r.granted)
+		}
+	}
+	if room -= min(held, room); size < room {
+		return int(all), false
+	}
+	return int(max(all*room/max(size, 1), 1)), true
 }
+
+func (p *jobKeys) targetsOf(op int) []target { return p.targets[op*len(p.rails):][:len(p.rails)] }
 
 func (p *jobKeys) target(op, rail int) *target { return &p.targets[op*len(p.rails)+rail] }
+
+// run returns how many of the job's next operations a rail can carry, up to a limit.
+func (p *jobKeys) run(rail, limit int) int {
+	if !p.partial {
+		return limit
+	}
+	next := p.job.Next()
+	for i := next; i < min(next+limit, len(p.job.Ops)); i++ {
+		if p.target(i, rail).elsewhere() {
+			return i - next
+		}
+	}
+	return limit
+}
+
+func (t *target) elsewhere() bool { return t.err == errOtherRail } //nolint:errorlint // it is never wrapped
 
 // use returns an operation's backing, kept until the job ends, or nil.
 func (p *jobKeys) use(b *transport.Backing) *transport.Backing {
@@ -76,173 +114,113 @@ func (p *jobKeys) release() {
 // The caller holds conn.mu.
 func (p *jobKeys) fromCaches() bool {
 	for i := range p.job.Ops {
-		op := &p.job.Ops[i]
-		backing := p.use(op.Backing)
-		for j, r := range p.rails {
-			t := p.target(i, j)
-			g, ok := r.cached(op)
-			if ok && len(op.Local) > 0 {
-				if ok = backing != nil; ok {
-					t.localKey, ok = backing.Find(r.nic.device, p.job.Kind == wire.Read)
-				}
-			}
-			if !ok {
-				return false
-			}
-			t.setRemote(op, p.job.Kind, &g.Grant)
+		if !p.cached(i) {
+			return false
 		}
 	}
 	return true
 }
 
-func (r *rail) cached(op *transport.Op) (grant, bool) {
-	g, ok := r.grants[op.Remote.ID.Slot()]
-	return g, ok && g.id == op.Remote.ID && g.key == op.Remote.Key
-}
-
-// setRemote checks bounds and access first, since a request that the device refuses breaks its queue pair.
-func (t *target) setRemote(op *transport.Op, kind wire.Kind, g *wire.Grant) {
-	switch {
-	case !op.Remote.Within(g.Size):
-		t.err = wire.OutOfBounds.Err()
-	case kind == wire.Write && g.Access&wire.Writable == 0:
-		t.err = wire.ReadOnly.Err()
-	default:
-		t.remote, t.remoteKey = g.Address+min(op.Remote.Offset, g.Size-1), g.Key
-	}
-}
-
-// prepare finds the keys. The owner registers its memory while this process
-// does its own, and all the keys come in one round trip.
-func (p *jobKeys) prepare(ctx context.Context) {
-	localErrs := make([]error, len(p.targets))
-	var resolving sync.WaitGroup
+// cached is fromCaches for one operation. It reports whether enough rails have its keys.
+func (p *jobKeys) cached(i int) bool {
+	op, found := &p.job.Ops[i], 0
+	backing := p.use(op.Backing)
 	for j, r := range p.rails {
-		p.resolve(ctx, &resolving, j, r)
-	}
-	for i := range p.job.Ops {
-		for j, r := range p.rails {
-			if op := &p.job.Ops[i]; len(op.Local) > 0 && ctx.Err() == nil {
-				p.target(i, j).localKey, localErrs[i*len(p.rails)+j] = p.register(op, r.nic)
+		t := p.target(i, j)
+		g, ok := r.cached(op)
+		if ok && len(op.Local) > 0 {
+			if ok = backing != nil; ok {
+				t.localKey, ok = p.localPart(op, backing, r.nic).find()
 			}
 		}
+		if ok {
+			t.setRemote(op, p.job.Kind, &g.Grant)
+			found++
+		} else {
+			t.err = errOtherRail
+		}
 	}
+	p.partial = p.partial || found < len(p.rails)
+	return found >= p.copies
+}
+
+// railOp is one operation on one rail.
+type railOp struct{ op, rail int }
+
+// railFor returns an operation's rail of that rank. Holders agree on it, so that they
+// share the owner's registrations.
+func (p *jobKeys) railFor(op, rank int) int {
+	if len(p.rails) == 1 {
+		return 0
+	}
+	id := p.rails[0].grantID(&p.job.Ops[op])
+	return p.conn.byOwner[(uint64(id.slot)+id.window+uint64(rank))%uint64(len(p.rails))]
+}
+
+// prepare finds the keys. An operation that cannot be registered with one rail takes the others.
+func (p *jobKeys) prepare(ctx context.Context) {
+	var lacking []int
+	p.conn.mu.Lock()
+	for i := range p.job.Ops {
+		if !p.cached(i) {
+			lacking = append(lacking, i)
+		}
+	}
+	p.conn.mu.Unlock()
+	for from, to := 0, p.copies; len(lacking) > 0; from, to = to, to+1 {
+		var uses []railOp
+		for _, i := range lacking {
+			for rank := from; rank < to; rank++ {
+				if j := p.railFor(i, rank); p.target(i, j).elsewhere() {
+					uses = append(uses, railOp{i, j})
+				}
+			}
+		}
+		p.fetch(ctx, uses)
+		lacking = slices.DeleteFunc(lacking, func(i int) bool { return p.decide(i, to == len(p.rails)) })
+	}
+	p.partial = slices.ContainsFunc(p.targets, func(t target) bool { return t.elsewhere() })
+}
+
+// fetch has the owner register its memory while this process does its own.
+func (p *jobKeys) fetch(ctx context.Context, uses []railOp) {
+	var resolving sync.WaitGroup
+	p.resolve(ctx, &resolving, uses)
+	localErrs := p.register(ctx, uses)
 	resolving.Wait()
-	for i, err := range localErrs {
-		if t := &p.targets[i]; t.err == nil && err != nil {
+	for u, err := range localErrs {
+		if t := p.target(u.op, u.rail); t.err == nil {
 			t.err = unavailable("the local memory cannot be registered: %w", err)
 		}
 	}
 }
 
-// register returns a key for an operation's local memory: its allocation's if
-// possible, and otherwise one that ends with the job.
-func (p *jobKeys) register(op *transport.Op, n *nic) (uint32, error) {
-	writable := p.job.Kind == wire.Read
-	if b := p.use(op.Backing); b != nil {
-		if key, ok := b.Find(n.device, writable); ok {
-			return key, nil
-		}
-		if b.Size <= hugeBacking || b.Size/1024 <= p.job.Size {
-			if key, err := n.register(b, writable); err == nil || b.Size == op.Remote.Size {
-				return key, err
-			}
-		}
-	}
-	b := p.use(transport.NewBacking(op.Local))
-	b.GPU = op.Backing.Device()
-	b.Release()
-	return n.register(b, writable)
-}
-
-// register grants no remote access. It asks for writing even if that is not
-// needed yet, so that one registration serves both directions.
-func (n *nic) register(b *transport.Backing, writable bool) (uint32, error) {
-	mu := &n.registering[b.Address>>12%uintptr(len(n.registering))]
-	mu.Lock()
-	defer mu.Unlock()
-	if key, ok := b.Find(n.device, writable); ok {
-		return key, nil
-	}
-	region, err := n.pin(b.GPU, b.Address, b.Size, uint64(b.Address), ibv.LocalWrite|ibv.Relaxed)
-	canWrite := err == nil
-	if !canWrite && !writable {
-		region, err = n.pin(b.GPU, b.Address, b.Size, uint64(b.Address), ibv.Relaxed)
-	}
-	if err != nil {
-		return 0, err
-	}
-	b.Add(transport.Registration{Device: n.device, Key: region.LocalKey, Writable: canWrite, Close: region.Close})
-	return region.LocalKey, nil
-}
-
-// resolve finds each operation's remote key on one rail, starting requests for the keys that it lacks.
-func (p *jobKeys) resolve(ctx context.Context, resolving *sync.WaitGroup, j int, r *rail) {
-	var wanted []wire.Range
-	waiting := map[wire.Range][]int{}
-	r.conn.mu.Lock()
-	for i := range p.job.Ops {
-		op := &p.job.Ops[i]
-		if g, ok := r.cached(op); ok {
-			p.target(i, j).setRemote(op, p.job.Kind, &g.Grant)
-			continue
-		}
-		buffer := wire.Range{ID: op.Remote.ID, Key: op.Remote.Key}
-		if waiting[buffer] == nil {
-			wanted = append(wanted, buffer)
-		}
-		waiting[buffer] = append(waiting[buffer], i)
-	}
-	r.conn.mu.Unlock()
-
-	for buffers := range slices.Chunk(wanted, wire.MaxGrants) {
-		resolving.Go(func() {
-			grants, errs := r.requestGrants(ctx, buffers)
-			for k, buffer := range buffers {
-				for _, i := range waiting[buffer] {
-					if t := p.target(i, j); errs[k] != nil {
-						t.err = errs[k]
-					} else {
-						t.setRemote(&p.job.Ops[i], p.job.Kind, &grants[k])
-					}
-				}
-			}
-		})
-	}
-}
-
-// requestGrants asks the owner, and caches the grants by slot: so the cache
-// never outgrows the owner's table, however many buffers come and go.
-func (r *rail) requestGrants(ctx context.Context, buffers []wire.Range) (grants []wire.Grant, errs []error) {
-	var reason string
-	err := func() (err error) {
-		defer panics.Catch(&err)
-		body := []byte{r.remote.NIC}
-		for i := range buffers {
-			body = buffers[i].Append(body)
-		}
-		if body, err = r.conn.call(ctx, wire.ResolveMethod, body); err == nil {
-			grants, reason, err = wire.ParseGrants(body, len(buffers))
-		}
-		return err
-	}()
-	if err != nil {
-		if errors.Is(err, link.ErrHungUp) {
-			r.conn.Close()
-			err = transport.ErrAgain
-		}
-		return nil, slices.Repeat([]error{err}, len(buffers))
-	}
-	unregistered := unavailable("the owner's memory cannot be registered: %s", reason)
-	r.conn.mu.Lock()
-	defer r.conn.mu.Unlock()
-	for i, g := range grants {
-		switch errs = append(errs, g.Status.Err()); g.Status {
-		case wire.OK:
-			r.grants[buffers[i].ID.Slot()] = grant{g, buffers[i].ID, buffers[i].Key}
-		case wire.Unregistered:
-			errs[i] = unregistered
+// decide leaves an operation to the rails that have its keys, or fails it on all of them. It
+// reports false if there are none so far, and another rail is still to be tried.
+func (p *jobKeys) decide(op int, triedAll bool) bool {
+	targets := p.targetsOf(op)
+	var works bool
+	var unregistered, refused error
+	for _, t := range targets {
+		switch {
+		case t.err == nil:
+			works = true
+		case t.elsewhere():
+		case fault.KindOf(t.err) == fault.Unavailable:
+			unregistered = t.err
+		default:
+			refused = t.err
 		}
 	}
-	return grants, errs
+	if !works && refused == nil && !triedAll {
+		return false
+	}
+	for j := range targets {
+		if t := &targets[j]; refused != nil || !works {
+			t.err = cmp.Or(refused, unregistered)
+		} else if t.err != nil {
+			t.err = errOtherRail
+		}
+	}
+	return true
 }

@@ -2,22 +2,47 @@ package verbs
 
 import (
 	"errors"
+	"net/netip"
 	"slices"
 	"strconv"
 	"strings"
 	"time"
+
+	"monarch_rdma/internal/wire"
+	"monarch_rdma/pkg/verbs/internal/ibv"
 )
 
 // Options are the ibverbs settings.
 type Options struct {
 	Target      Target
+	NICs        NICList
 	Affinity    Affinity
 	VisibleGPUs string // CUDA_VISIBLE_DEVICES
 	MaxNICs     int    // for one transfer; zero is no limit
-	GIDIndex    int    // negative to choose
+
+	GIDIndex       int          // negative to choose
+	RoCEGIDIndex   int          // for RoCE alone, where that is negative
+	GIDSubnet      netip.Prefix // to choose within
+	Path           wire.Path
+	PartitionIndex int // where Path has no partition key; negative to choose
+
+	QueuePairs          int    // for each rail; zero to choose
+	ConnectedQueuePairs int    // the same for any but EFA, where that is zero
+	MinStripe           uint64 // in bytes
+
 	InitTimeout time.Duration
+	RetryTime   time.Duration // zero to choose
+	IdleTimeout time.Duration // zero to choose, and negative for none
 	BusyPoll    time.Duration
+
+	NoDMABuf, OnDemand, RegisterEarly bool
 }
+
+// MaxQueuePairs is the most for one rail.
+const MaxQueuePairs = 16
+
+// RetryTime returns how long a request is tried for, given the exponent that queue pairs take.
+func RetryTime(exponent int) time.Duration { return ibv.RetryTime(exponent) }
 
 // Target is what NICs should be near. The zero value is the memory that moves.
 type Target struct {
@@ -40,6 +65,9 @@ func ParseTarget(text string) (Target, error) {
 	}
 	return Target{}, errors.New("expected nic:NAME, cpu:N or gpu:N")
 }
+
+// IsNIC reports whether the target names one NIC.
+func (t Target) IsNIC() bool { return t.kind == "nic" }
 
 // Affinity says which NICs can reach which. The zero value is any.
 type Affinity struct {

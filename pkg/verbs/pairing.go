@@ -13,6 +13,16 @@ type pair struct{ local, remote wire.NIC }
 
 func (p pair) tier() int { return int(p.local.Tier) + int(p.remote.Tier) }
 
+// shares reports whether the two pairs have a NIC in common.
+func (p pair) shares(other pair) bool {
+	return p.local.Index == other.local.Index || p.remote.Index == other.remote.Index
+}
+
+// pairID tells apart the pairs to one owner.
+type pairID struct{ local, remote uint8 }
+
+func (p pair) id() pairID { return pairID{p.local.Index, p.remote.Index} }
+
 func (p pair) String() string { return p.local.Name + " to " + wire.Printable(p.remote.Name) }
 
 // candidates returns the pairs that may work, best first. Of those equally near,
@@ -37,12 +47,25 @@ func candidates(local, remote []wire.NIC, affinity Affinity) (pairs []pair) {
 // pick takes up to limit of the nearest candidates, with no NIC twice.
 func pick(candidates []pair, limit int) (picked, rest []pair) {
 	for _, p := range candidates {
-		shares := func(other pair) bool { return other.local == p.local || other.remote == p.remote }
-		if len(picked) < limit && p.tier() == candidates[0].tier() && !slices.ContainsFunc(picked, shares) {
+		if len(picked) < limit && p.tier() == candidates[0].tier() && !slices.ContainsFunc(picked, p.shares) {
 			picked = append(picked, p)
 		} else {
 			rest = append(rest, p)
 		}
 	}
 	return picked, rest
+}
+
+// improvements returns the candidates that are nearer than the pairs in use, or could join them.
+func improvements(candidates, inUse []pair, limit int) []pair {
+	first := slices.IndexFunc(candidates, func(p pair) bool {
+		return slices.ContainsFunc(inUse, func(used pair) bool { return used.id() == p.id() })
+	})
+	if first < 0 {
+		return candidates
+	}
+	tier := candidates[first].tier()
+	return slices.DeleteFunc(slices.Clone(candidates), func(p pair) bool {
+		return p.tier() > tier || p.tier() == tier && (len(inUse) >= limit || slices.ContainsFunc(inUse, p.shares))
+	})
 }

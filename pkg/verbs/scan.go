@@ -3,6 +3,7 @@ package verbs
 import (
 	"fmt"
 	"strings"
+	"sync"
 	"time"
 
 	"monarch_rdma/internal/panics"
@@ -63,11 +64,13 @@ func (h *Host) openDevices() {
 	}
 	h.here = topology.Here()
 	for _, device := range h.devices {
+		h.window = min(h.window, windowFor(device))
 		for number := 1; number <= device.Ports && len(h.nics) < maxNICs; number++ {
 			n := &nic{Port: topology.Port{Device: device.Name, Number: number}, host: h, name: device.Name, device: device}
 			if number > 1 {
 				n.name = fmt.Sprintf("%s:%d", device.Name, number)
 			}
+			n.pagesOnDemand = sync.OnceValue(n.proveOnDemand)
 			h.nics = append(h.nics, n)
 		}
 	}
@@ -75,7 +78,7 @@ func (h *Host) openDevices() {
 
 // try makes a queue pair, which some devices that are listed cannot.
 func (n *nic) try() error {
-	port, err := n.device.Port(n.Number, -1)
+	port, err := n.device.Port(n.Number, ibv.NoPreferences)
 	if err != nil {
 		return err
 	}

@@ -1,9 +1,11 @@
 package verbs
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"math/rand/v2"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -21,6 +23,8 @@ const (
 	maxQueuePairs   = 128 // for one holder
 	// An iova agrees with its address within a huge page, so a device can map those whole.
 	iovaAlignment = 2 << 20
+	// Buffers' iovas start above any address, so proofs have to try one as high.
+	firstIOVA, provingIOVA = 1 << 48, 1 << 61
 )
 
 // Server is the owner's side.
@@ -32,6 +36,8 @@ type Server struct {
 	mu       sync.Mutex
 	exposed  map[wire.BufferID]*exposed
 	nextIOVA uint64
+
+	early earlyQueue
 }
 
 // exposed is one buffer's registrations, made on first use.
@@ -41,18 +47,20 @@ type Server struct {
 type exposed struct {
 	iova uint64
 
-	mu       sync.Mutex
-	byDevice map[*ibv.Device]*ibv.Region
+	mu      sync.Mutex
+	regions map[deviceSpan]*ibv.Region
+}
+
+type deviceSpan struct {
+	device *ibv.Device
+	span
 }
 
 // NewServer serves the regions for as long as allowed says so.
 func NewServer(host *Host, regions *region.Table, allowed func() bool) *Server {
 	// A random start, so that knowing a key is not enough.
-	return &Server{host: host, regions: regions, allowed: allowed, exposed: map[wire.BufferID]*exposed{}, nextIOVA: 1<<48 + rand.Uint64N(1<<61)}
+	return &Server{host: host, regions: regions, allowed: allowed, exposed: map[wire.BufferID]*exposed{}, nextIOVA: firstIOVA + rand.Uint64N(provingIOVA)}
 }
-
-// Publish implements [region.Exporter].
-func (s *Server) Publish(*region.Region) error { return nil }
 
 // Revoke implements [region.Exporter]. The device aborts what is in flight.
 func (s *Server) Revoke(batch []*region.Revocation) {
@@ -74,7 +82,7 @@ func (s *Server) deregister(r *region.Region) bool {
 	if r.Leased() { // perhaps being registered
 		return false
 	}
-	for _, registered := range e.byDevice {
+	for _, registered := range e.regions {
 		if registered.Close() != nil {
 			return false
 		}
@@ -85,32 +93,62 @@ func (s *Server) deregister(r *region.Region) bool {
 	return true
 }
 
-// grant registers a region, on which the caller has a lease.
-func (s *Server) grant(r *region.Region, n *nic) (wire.Grant, error) {
-	device, address, size := n.device, transport.AddressOf(r.Data), uint64(len(r.Data))
+// reserve returns iovas that have never been used. The caller holds s.mu.
+func (s *Server) reserve(address uintptr, size uint64) uint64 {
+	iova := (s.nextIOVA/iovaAlignment+1)*iovaAlignment + uint64(address)%iovaAlignment
+	s.nextIOVA = iova + size
+	return iova
+}
+
+// grant registers a part of a region, on which the caller has a lease.
+func (s *Server) grant(r *region.Region, n *nic, part span) (wire.Grant, error) {
+	address, size := transport.AddressOf(r.Data), uint64(len(r.Data))
 	s.mu.Lock()
 	e := s.exposed[r.ID]
 	if e == nil {
-		iova := (s.nextIOVA/iovaAlignment+1)*iovaAlignment + uint64(address)%iovaAlignment
-		e = &exposed{iova: iova, byDevice: map[*ibv.Device]*ibv.Region{}}
-		s.exposed[r.ID], s.nextIOVA = e, iova+size
+		e = &exposed{iova: s.reserve(address, size), regions: map[deviceSpan]*ibv.Region{}}
+		s.exposed[r.ID] = e
 	}
 	s.mu.Unlock()
 
+	key := deviceSpan{n.device, part}
+	defer s.host.registrar.lock(e, key)()
 	e.mu.Lock()
-	defer e.mu.Unlock()
-	if e.byDevice[device] == nil {
+	registered := e.regions[key]
+	e.mu.Unlock()
+	if registered == nil {
 		access := ibv.RemoteRead | ibv.Relaxed
 		if r.Access&wire.Writable != 0 {
 			access |= ibv.RemoteWrite
 		}
-		registered, err := n.pin(r.GPU, address, size, e.iova, access)
-		if err != nil {
+		var err error
+		if registered, err = n.pin(r.GPU, address+uintptr(part.offset), part.size, e.iova+part.offset, access); err != nil {
 			return wire.Grant{Status: wire.Unregistered}, err
 		}
-		e.byDevice[device] = registered
+		e.mu.Lock()
+		e.regions[key] = registered
+		e.mu.Unlock()
 	}
-	return wire.Grant{Access: r.Access, Key: e.byDevice[device].RemoteKey, Address: e.iova, Size: size}, nil
+	return wire.Grant{Access: r.Access, Key: registered.RemoteKey, Address: e.iova, Size: size}, nil
+}
+
+// grantWindow is grant for a holder's range, which names a window or, with no size, the whole buffer.
+func (s *Server) grantWindow(want wire.Range, n *nic) (wire.Grant, error) {
+	r, status := s.regions.Acquire(&wire.Range{ID: want.ID, Key: want.Key}, wire.Read, wire.Verbs)
+	if r == nil {
+		return wire.Grant{Status: status}, nil
+	}
+	defer r.Release()
+	size := uint64(len(r.Data))
+	switch {
+	case want.Size == 0:
+		return s.grant(r, n, span{0, size})
+	case !validWindow(want.Offset, want.Size):
+		return wire.Grant{Status: wire.BadRequest}, nil
+	case want.Offset >= size:
+		return wire.Grant{Status: wire.OutOfBounds}, nil
+	}
+	return s.grant(r, n, windowAt(want.Offset, want.Size, size))
 }
 
 // Service connects queue pairs and hands out keys.
@@ -121,7 +159,9 @@ func (s *Server) Service() link.Service {
 			link.Answer(stream, map[wire.Method]link.Method{wire.ListMethod: refuse}, 1, 0)
 			return
 		}
-		session := &session{Server: s}
+		session := &session{Server: s, stream: stream}
+		s.host.addUser(session)
+		defer s.host.users.remove(session)
 		defer session.close()
 		link.Answer(stream, map[wire.Method]link.Method{
 			wire.ListMethod: session.list, wire.ConnectMethod: session.connect, wire.ResolveMethod: session.resolve,
@@ -132,7 +172,8 @@ func (s *Server) Service() link.Service {
 // session is what an owner keeps for one holder's stream.
 type session struct {
 	*Server
-	gpu atomic.Pointer[cuda.Device] // that of the buffers which it is for
+	stream *link.Stream
+	gpu    atomic.Pointer[cuda.Device] // that of the buffers which it is for
 
 	mu     sync.Mutex
 	queues []*ibv.QueuePair
@@ -163,59 +204,79 @@ func (s *session) connect(_ context.Context, body []byte) (wire.Status, []byte) 
 	if _, err := n.registerFuncFor(s.gpu.Load()); err != nil {
 		return refusal(err)
 	}
-	qp, page, err := s.newTarget(n)
-	if err == nil {
-		fill(page.Bytes, &theirs)
-		err = qp.Connect(theirs.Endpoint)
-	}
+	reply, err := s.answer(n, &theirs, wire.PathAfterConnection(body))
 	if err != nil {
 		return refusal(err)
 	}
-	return wire.OK, (&wire.Connection{NIC: theirs.NIC, Endpoint: qp.Endpoint, PageAddress: page.Address, PageKey: page.RemoteKey}).Append(nil)
+	return wire.OK, reply
 }
 
-func (s *session) newTarget(n *nic) (*ibv.QueuePair, *ibv.Page, error) {
-	port, err := n.device.Port(n.Number, s.host.options().GIDIndex)
+// answer connects a queue pair to the holder's, and describes it.
+func (s *session) answer(n *nic, theirs *wire.Connection, path *wire.Path) (_ []byte, err error) {
+	port, err := n.port(s.host.options())
 	if err != nil {
-		return nil, nil, err
+		return nil, err
+	}
+	qp, err := n.newQueuePair(func() (*ibv.QueuePair, error) { return n.device.NewTarget(port) })
+	if err != nil {
+		return nil, err
+	}
+	var page *ibv.Page
+	defer func() {
+		if err != nil {
+			destroy(qp)
+			if page != nil {
+				page.Close()
+			}
+		}
+	}()
+	s.Server.mu.Lock()
+	iova := s.reserve(0, ibv.PageSize) // so that the probe tries one like a buffer's
+	s.Server.mu.Unlock()
+	if page, err = n.device.NewPageAt(ibv.PageSize, iova, ibv.RemoteRead|ibv.RemoteWrite); err != nil {
+		return nil, err
+	}
+	fill(page.Bytes, theirs)
+	qp.Agree(path)
+	if err := qp.Connect(theirs.Endpoint); err != nil {
+		return nil, err
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if len(s.queues) == maxQueuePairs {
-		return nil, nil, errors.New("too many queue pairs for one holder")
+		return nil, errors.New("too many queue pairs for one holder")
 	}
-	qp, err := n.device.NewTarget(port)
-	if err != nil {
-		return nil, nil, err
-	}
-	s.queues = append(s.queues, qp)
-	page, err := n.device.NewPage(ibv.PageSize, ibv.RemoteRead|ibv.RemoteWrite)
-	if err != nil {
-		return nil, nil, err
-	}
-	s.pages = append(s.pages, page)
-	return qp, page, nil
+	s.queues, s.pages = append(s.queues, qp), append(s.pages, page)
+	ours := wire.Connection{NIC: theirs.NIC, Endpoint: qp.Endpoint, PageAddress: page.Address, PageKey: page.RemoteKey}
+	return qp.Path.Append(ours.Append(nil)), nil
 }
 
-func (s *session) resolve(_ context.Context, body []byte) (_ wire.Status, reply []byte) {
+func (s *session) resolve(ctx context.Context, body []byte) (_ wire.Status, reply []byte) {
 	if len(body)%wire.RangeSize != 1 || len(body) > 1+wire.MaxGrants*wire.RangeSize || int(body[0]) >= len(s.host.nics) {
 		return wire.BadRequest, nil
 	}
-	var reason string
-	for ranges := body[1:]; len(ranges) > 0; ranges = ranges[wire.RangeSize:] {
-		want := wire.ParseRange(ranges)
-		r, status := s.regions.Acquire(&wire.Range{ID: want.ID, Key: want.Key}, wire.Read, wire.Verbs)
-		grant := wire.Grant{Status: status}
-		if r != nil {
-			var err error
-			if grant, err = s.grant(r, s.host.nics[body[0]]); err != nil {
-				reason = err.Error()
-			}
-			r.Release()
-		}
-		reply = grant.Append(reply)
+	n, ranges := s.host.nics[body[0]], body[1:]
+	grants := slices.Repeat([]wire.Grant{{Status: wire.Unregistered}}, len(ranges)/wire.RangeSize)
+	errs := s.host.registrar.each(ctx, len(grants), func(i int) (err error) {
+		grants[i], err = s.grantWindow(wire.ParseRange(ranges[i*wire.RangeSize:]), n)
+		return err
+	})
+	for i := range grants {
+		reply = grants[i].Append(reply)
 	}
-	return wire.OK, append(reply, reason...)
+	if err := cmp.Or(errs...); err != nil {
+		reply = append(reply, err.Error()...)
+	}
+	return wire.OK, reply
+}
+
+// hear ends the stream if one of its ports has gone, which tells the holder long before its device would.
+func (s *session) hear(e ibv.Event) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if slices.ContainsFunc(s.queues, e.Breaks) {
+		s.stream.Shutdown()
+	}
 }
 
 func (s *session) close() {

@@ -61,7 +61,8 @@ def load() -> Core:
             except (ImportError, OSError) as error:
                 raise ImportError(f"monarch_rdma cannot load its native module: {error}", name=_NAME) from error
         if not _ready:
-            _core.Configure(chosen, {k: v for k, v in os.environ.items() if k.startswith(("MONARCH_", "CUDA_"))})
+            prefixes = ("MONARCH_", "CUDA_", "NCCL_")
+            _core.Configure(chosen, {k: v for k, v in os.environ.items() if k.startswith(prefixes)})
             _ready = True
             if _loads == 1:  # a fork does not repeat its parent's warnings
                 for message in _core.StrayVariables([name for name, value in os.environ.items() if value]):

@@ -52,6 +52,10 @@ def _as_text(name: str, value: object) -> str:
         if all(isinstance(item, (str, *addresses)) and item != "" for item in value):
             return ",".join(map(str, value))
         raise ValueError(f"{name} cannot be {value!r}: expected names of interfaces, addresses or subnets")
+    if name == "rdma_ibverbs_nics" and isinstance(value, (list, tuple)):
+        if value and all(isinstance(item, str) and item for item in value):
+            return ",".join(value)
+        raise ValueError(f"{name} cannot be {value!r}: expected names of NICs")
     if isinstance(value, (str, _native.import_late("numbers").Real, *addresses)):
         return str(value)
     raise ValueError(f"{name} cannot be {value!r}: expected a string, a number or a boolean")

@@ -8,6 +8,7 @@ from support import ROUTES, Peer, settings_for
 
 # These need the emulated guest, a GPU, or the stand-ins: scripts/test-ibverbs and scripts/test-gpu run them.
 NEEDS = {"test_verbs.py": "RDMA_TEST_GUEST", "test_gpu.py": "RDMA_TEST_GPU", "test_standins.py": "RDMA_TEST_STANDINS"}
+NEEDS["test_fabrics.py"] = "RDMA_TEST_STANDINS"
 collect_ignore = [name for name, variable in NEEDS.items() if not os.environ.get(variable)]
 
 

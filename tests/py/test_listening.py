@@ -129,10 +129,9 @@ def test_unknown_variable_warns_once_with_the_nearest():
         warnings.simplefilter("always")
         get_rdma_backend(), configure(rdma_port=None), in_fork(get_rdma_backend)
     """
-    lines = [line for line in run_script(source, rdma_host_odp=1).stderr.splitlines() if "MONARCH_RDMA" in line]
-    assert len(lines) == 2
+    lines = [line for line in run_script(source, rdma_qps_per_cq=1).stderr.splitlines() if "MONARCH_RDMA" in line]
+    assert len(lines) == 1
     assert re.search(r"UserWarning: MONARCH_RDMA_ENCRYPTION .* did you mean MONARCH_RDMA_ENCRYPT\?", lines[0])
-    assert "UserWarning: MONARCH_RDMA_HOST_ODP is a setting of Monarch's own" in lines[1]
 
 
 def test_variable_that_python_has_removed_is_not_obeyed():

@@ -1,12 +1,30 @@
-// A stand-in for libibverbs and libefa, whose NICs are the program in fabric/. Soft-RoCE is neither EFA nor able to
-// reach a GPU, which is all that this is for. It refuses what the providers and the kernel do.
+// A stand-in for libibverbs and libefa, whose NICs are the program in fabric/. It is for what Soft-RoCE is not:
+// EFA, InfiniBand, a way to a GPU, or a fabric with flaws. It refuses what the providers and the kernel do.
 //
 // STANDIN_NICS gives the kind of the two devices: rc, efa, efa-reads (no RDMA WRITE, and no interrupts) or efa-sends.
-// With "down" as well, their ports are down.
+// With "down" as well, their ports are down. STANDIN_QUIRKS lists the ways of real fabrics, and may change at any time:
+//
+//   infiniband     the link layer of rc, in place of RoCE
+//   grh            the ports are virtual functions, which need a global route header
+//   keyI=K         entry I of the partition table, which otherwise has only the default key
+//   pods           three GIDs, 10.0.0.N to 10.2.0.N, of which the first is another network namespace's
+//   class=N        payload in any other traffic class is lost, though a probe passes; level=N likewise
+//   congested=S    payload is lost unless its queue pair tries for S seconds
+//   ndr            the ports run at 400 Gb/s
+//   unresolved=N   the first N queue pairs' peers are not resolved in time
+//   dead=N, off=N  device N, from 1, loses every packet; or its port is down
+//   stalled        on EFA, reads wait until this is lifted
+//   qps=N          each device has N queue pairs
+//   region=N       max_mr_size, which on EFA is also all that a device can map
+//   together=N     registrations of 1 MiB or more wait, for a while, until N are under way
+//   iova48         the devices keep only 48 bits of an iova
+//   odp            the devices can page on demand
+//   late           the kernel does not copy on fork, and another library has registered memory
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <infiniband/efadv.h>
 #include <infiniband/verbs.h>
+#include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -25,6 +43,7 @@ struct record {
 struct context {
   struct ibv_context base;
   uint64_t number;
+  long queue_pairs, mapped;
 };
 
 struct channel {
@@ -35,12 +54,14 @@ struct channel {
 struct cq {
   struct ibv_cq base;
   struct channel *through;
-  int outstanding;
+  int outstanding, held;
+  struct record stalled[DEPTH];
 };
 
 struct mr {
   struct ibv_mr base;
   struct window window;
+  long mapped;
 };
 
 struct ah {
@@ -51,7 +72,7 @@ struct ah {
 struct qp {
   struct ibv_qp_ex ex;
   uint64_t allowed;
-  int depth, count, error;
+  int depth, count, error, key, used;
   struct record chain[DEPTH + 1];
 };
 
@@ -61,6 +82,21 @@ struct qp {
 static int efa(void) { return listed("STANDIN_NICS", "efa"); }
 static int reads(void) { return !listed("STANDIN_NICS", "efa-sends"); }
 static int writes(void) { return !listed("STANDIN_NICS", "efa-"); }
+
+static int quirk(const char *word) { return listed("STANDIN_QUIRKS", word); }
+
+// The number after a word that ends in "=".
+static long amount(const char *word, long otherwise) {
+  const char *found = strstr(getenv("STANDIN_QUIRKS") ?: "", word);
+  return found ? strtol(found + strlen(word), NULL, 0) : otherwise;
+}
+
+static struct context *ours(struct ibv_context *context) { return (struct context *)context; }
+
+// What tests look at.
+long standin_queue_pairs, standin_used_queue_pairs, standin_regions, standin_on_demand, standin_dma_bufs, standin_together, standin_stalled,
+    standin_gid_index;
+#define ADD(counter, n) __sync_add_and_fetch(&(counter), n)
 
 static void say(int file, const struct record *records, int count) {
   for (size_t at = 0, size = count * sizeof *records; at < size;) {
@@ -110,8 +146,8 @@ struct ibv_device **ibv_get_device_list(int *count) {
 }
 
 void ibv_free_device_list(struct ibv_device **list) {}
-int ibv_fork_init(void) { return 0; }
-enum ibv_fork_status ibv_is_fork_initialized(void) { return IBV_FORK_UNNEEDED; }
+int ibv_fork_init(void) { return quirk("late") ? EINVAL : 0; }
+enum ibv_fork_status ibv_is_fork_initialized(void) { return quirk("late") ? IBV_FORK_DISABLED : IBV_FORK_UNNEEDED; }
 const char *ibv_wc_status_str(enum ibv_wc_status status) { return status == IBV_WC_REM_ACCESS_ERR ? "remote access error" : "another error"; }
 struct ibv_pd *ibv_alloc_pd(struct ibv_context *context) { return NEW(struct ibv_pd, context); }
 int ibv_dealloc_pd(struct ibv_pd *pd) { free(pd); return 0; }
@@ -119,6 +155,7 @@ int ibv_close_device(struct ibv_context *context) { close(context->cmd_fd), clos
 
 int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr) {
   *attr = (struct ibv_device_attr){"0", .max_qp_wr = 4096, .max_cqe = 4096, .max_qp_rd_atom = 16 * !efa(), .max_qp_init_rd_atom = 16 * !efa(), .phys_port_cnt = 1};
+  attr->max_qp = amount("qps=", efa() ? 256 : 1 << 17), attr->max_mr_size = amount("region=", efa() ? 96l << 30 : -1);
   return 0;
 }
 
@@ -132,25 +169,67 @@ int efadv_query_device(struct ibv_context *context, struct efadv_device_attr *at
 
 int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv_port_attr *out) {
   struct ibv_port_attr attr = {IBV_PORT_ACTIVE, IBV_MTU_4096, IBV_MTU_4096, 1, .max_msg_sz = efa() ? 8928 : 1 << 30};
-  if (listed("STANDIN_NICS", "down")) attr.state = IBV_PORT_DOWN;
+  if (listed("STANDIN_NICS", "down") || amount("off=", 0) == ours(context)->number) attr.state = IBV_PORT_DOWN;
   attr.link_layer = efa() ? IBV_LINK_LAYER_UNSPECIFIED : IBV_LINK_LAYER_ETHERNET;
-  memcpy(out, &attr, offsetof(struct ibv_port_attr, flags));
+  if (quirk("infiniband")) attr.link_layer = IBV_LINK_LAYER_INFINIBAND, attr.lid = ours(context)->number, attr.pkey_tbl_len = 4;
+  if (quirk("grh")) attr.flags = IBV_QPF_GRH_REQUIRED;
+  if (quirk("pods")) attr.gid_tbl_len = 3;
+  if (quirk("ndr")) attr.active_width = 2, attr.active_speed = 128;
+  memcpy(out, &attr, offsetof(struct ibv_port_attr, port_cap_flags2));
   return 0;
 }
 
 int _ibv_query_gid_ex(struct ibv_context *context, uint32_t port, uint32_t index, struct ibv_gid_entry *entry, uint32_t flags, size_t size) {
-  *entry = (struct ibv_gid_entry){.gid.raw = {0xfe, 0x80, [15] = ((struct context *)context)->number}};
+  *entry = (struct ibv_gid_entry){.gid.raw = {0xfe, 0x80, [15] = ours(context)->number}};
+  if (quirk("pods")) {
+    *entry = (struct ibv_gid_entry){.gid.raw = {[10] = 0xff, 0xff, 10, index, 0, ours(context)->number}, .gid_type = IBV_GID_TYPE_ROCE_V2};
+  }
+  return 0;
+}
+
+static int partition_key(int index) { return amount((char[]){'k', 'e', 'y', '0' + index, '=', 0}, index ? 0 : 0xffff); }
+
+int ibv_query_pkey(struct ibv_context *context, uint8_t port, int index, __be16 *key) {
+  REFUSE(index >= 4, -1);
+  *key = htobe16(partition_key(index));
+  return 0;
+}
+
+// Events, of which a test raises one at a time.
+
+static struct ibv_context *opened[2];
+static enum ibv_event_type raised;
+
+void standin_raise(int number, int type) { raised = type, eventfd_write(opened[number - 1]->async_fd, 1); }
+void ibv_ack_async_event(struct ibv_async_event *event) {}
+const char *ibv_event_type_str(enum ibv_event_type type) { return type == IBV_EVENT_PORT_ERR ? "port error" : "another event"; }
+
+int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event) {
+  REFUSE(eventfd_read(context->async_fd, &(eventfd_t){0}), -1);
+  *event = (struct ibv_async_event){.element.port_num = 1, .event_type = raised};
   return 0;
 }
 
 // Memory.
 
 static struct ibv_mr *enrol(struct ibv_pd *pd, char *bytes, size_t size, uint64_t iova, unsigned access, struct window window) {
+  static long under_way;
+  if (size >= 1 << 20 && quirk("together=")) {
+    if (ADD(under_way, 1) >= amount("together=", 0)) standin_together = 1;
+    for (int i = 0; i < 2000 && !standin_together; i++) usleep(1000);
+    ADD(under_way, -1);
+  }
+  unsigned long most = amount("region=", -1), mapped = efa() && !window.pages ? size : 0;
+  FAIL(size > most, EINVAL);
+  if (ADD(ours(pd->context)->mapped, mapped) > most) return ADD(ours(pd->context)->mapped, -mapped), errno = ENOMEM, NULL;
+  if (quirk("iova48")) iova %= 1ul << 48;
   uint64_t key = ask(pd->context, (struct record){REGISTER, {(uintptr_t)bytes, size, iova, access}});
-  return NEW(struct mr, {pd->context, pd, .lkey = key, .rkey = key}, window);
+  ADD(standin_regions, 1), ADD(standin_on_demand, !!(access & IBV_ACCESS_ON_DEMAND));
+  return NEW(struct mr, {pd->context, pd, .lkey = key, .rkey = key}, window, mapped);
 }
 
 static int bad_access(unsigned access) {
+  REFUSE(access & IBV_ACCESS_ON_DEMAND && !quirk("odp"), EOPNOTSUPP);
   REFUSE(access & IBV_ACCESS_REMOTE_WRITE && !(access & IBV_ACCESS_LOCAL_WRITE), EINVAL);
   REFUSE((access & IBV_ACCESS_REMOTE_WRITE && !writes()) || (access & IBV_ACCESS_REMOTE_READ && !reads()), EOPNOTSUPP);
   return 0;
@@ -160,7 +239,7 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t size, u
   size_t page = getpagesize(), skew = (uintptr_t)address % page, whole = roundup(skew + size, page);
   FAIL(bad_access(access), bad_access(access));
   FAIL(!size || iova % page != skew, EINVAL);
-  if (!madvise((char *)address - skew, whole, access & IBV_ACCESS_LOCAL_WRITE ? MADV_POPULATE_WRITE : MADV_POPULATE_READ)) {
+  if (access & IBV_ACCESS_ON_DEMAND || !madvise((char *)address - skew, whole, access & IBV_ACCESS_LOCAL_WRITE ? MADV_POPULATE_WRITE : MADV_POPULATE_READ)) {
     return enrol(pd, address, size, iova, access, (struct window){0});
   }
   void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
@@ -175,6 +254,7 @@ struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t size
   FAIL(bad_access(access), bad_access(access));
   FAIL(pread(file, &w, sizeof w, 0) != sizeof w, EBADF);
   FAIL(!size || offset + size > w.size || (iova - offset) % getpagesize(), EINVAL);
+  ADD(standin_dma_bufs, 1);
   return enrol(pd, w.pages + offset, size, iova, access, w);
 }
 
@@ -183,6 +263,7 @@ long standin_windows_closed;
 int ibv_dereg_mr(struct ibv_mr *base) {
   struct window w = ((struct mr *)base)->window;
   ask(base->context, (struct record){DEREGISTER, {base->lkey}});
+  ADD(standin_regions, -1), ADD(ours(base->context)->mapped, -((struct mr *)base)->mapped);
   if (w.pages) munmap(w.pages, w.size), __sync_fetch_and_add(&standin_windows_closed, 1);
   free(base);
   return 0;
@@ -214,6 +295,13 @@ int ibv_destroy_cq(struct ibv_cq *cq) {
 }
 
 static int poll_cq(struct ibv_cq *cq, int room, struct ibv_wc *out) {
+  struct cq *own = (struct cq *)cq;
+  if (own->held && !quirk("stalled")) {
+    pthread_mutex_lock(&cq->context->mutex);
+    say(cq->context->cmd_fd, own->stalled, own->held);
+    ADD(standin_stalled, -own->held), own->held = 0;
+    pthread_mutex_unlock(&cq->context->mutex);
+  }
   uint64_t got[room][2];
   ssize_t size = recv(((struct cq *)cq)->through->base.fd, got, sizeof got, MSG_DONTWAIT);
   int count = MAX(size, 0) / sizeof *got;
@@ -225,6 +313,8 @@ static int poll_cq(struct ibv_cq *cq, int room, struct ibv_wc *out) {
 // Queue pairs.
 
 static struct ibv_qp *new_qp(struct ibv_pd *pd, struct ibv_cq *cq, enum ibv_qp_type type, int depth) {
+  if (ADD(ours(pd->context)->queue_pairs, 1) > amount("qps=", 1 << 17)) return ADD(ours(pd->context)->queue_pairs, -1), errno = ENOMEM, NULL;
+  ADD(standin_queue_pairs, 1);
   struct qp *qp = calloc(1, sizeof *qp);
   qp->ex.qp_base = (struct ibv_qp){pd->context, .pd = pd, .send_cq = cq, .qp_type = type};
   qp->ex.qp_base.qp_num = ask(pd->context, (struct record){CREATE_QP, {((struct cq *)cq)->through->id, type == IBV_QPT_DRIVER}});
@@ -237,21 +327,50 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attr) {
   return new_qp(pd, attr->send_cq, IBV_QPT_RC, attr->cap.max_send_wr);
 }
 
-int ibv_destroy_qp(struct ibv_qp *qp) { ask(qp->context, (struct record){DESTROY_QP, {qp->qp_num}}), free(qp); return 0; }
+int ibv_destroy_qp(struct ibv_qp *qp) {
+  ask(qp->context, (struct record){DESTROY_QP, {qp->qp_num}});
+  ADD(ours(qp->context)->queue_pairs, -1), ADD(standin_queue_pairs, -1), free(qp);
+  return 0;
+}
+
 struct ibv_qp_ex *ibv_qp_to_qp_ex(struct ibv_qp *qp) { return qp->qp_type == IBV_QPT_DRIVER ? (struct ibv_qp_ex *)qp : NULL; }
+
+static int bad_address(struct ibv_ah_attr *to) {
+  REFUSE(to->port_num != 1 || (!to->is_global && (!quirk("infiniband") || quirk("grh"))), EINVAL);
+  REFUSE(quirk("pods") && to->grh.sgid_index == 0, ENODEV);
+  return 0;
+}
+
+enum { LOSES_PAYLOAD = 1, GIVES_UP_EARLY = 2, LOSES_ALL = 4 }; // as in fabric/
+
+// What is wrong with the way that a queue pair is being connected.
+static int flaws(struct ibv_qp *qp, struct ibv_qp_attr *attr) {
+  int class = attr->ah_attr.grh.traffic_class, level = attr->ah_attr.sl;
+  if (attr->qp_state == IBV_QPS_RTS) return GIVES_UP_EARLY * (4.096e-6 * (1ul << attr->timeout) * (attr->retry_cnt + 1) < amount("congested=", 0));
+  REFUSE(attr->qp_state != IBV_QPS_RTR, 0);
+  return LOSES_PAYLOAD * (class != amount("class=", class) || level != amount("level=", level)) |
+         LOSES_ALL * (amount("dead=", 0) == ours(qp->context)->number);
+}
 
 int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask) {
   static const int srd_masks[] = {
       [IBV_QPS_INIT] = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY, [IBV_QPS_RTS] = IBV_QP_SQ_PSN, [IBV_QPS_ERR] = 0};
   REFUSE(attr->qp_state != qp->state + 1 && attr->qp_state != IBV_QPS_ERR, EINVAL);
   REFUSE(qp->qp_type == IBV_QPT_DRIVER && mask != (IBV_QP_STATE | srd_masks[attr->qp_state]), EINVAL);
+  if (mask & IBV_QP_AV) {
+    static long tries;
+    REFUSE(bad_address(&attr->ah_attr), bad_address(&attr->ah_attr));
+    REFUSE(ADD(tries, 1) <= amount("unresolved=", 0), ETIMEDOUT);
+    standin_gid_index = attr->ah_attr.grh.sgid_index;
+  }
+  if (mask & IBV_QP_PKEY_INDEX) ((struct qp *)qp)->key = partition_key(attr->pkey_index);
   qp->state = attr->qp_state;
-  ask(qp->context, (struct record){MODIFY_QP, {qp->qp_num, qp->state, attr->qkey, attr->dest_qp_num}});
+  ask(qp->context, (struct record){MODIFY_QP, {qp->qp_num, qp->state, attr->qkey, attr->dest_qp_num, ((struct qp *)qp)->key, flaws(qp, attr)}});
   return 0;
 }
 
 struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr) {
-  FAIL(!attr->is_global || attr->port_num != 1, EINVAL);
+  FAIL(bad_address(attr), bad_address(attr));
   ask(pd->context, (struct record){CREATE_AH, {attr->grh.dgid.raw[15]}});
   return NEW(struct ah, {pd->context, pd}, attr->grh.dgid.raw[15]);
 }
@@ -262,8 +381,15 @@ enum { QP, ID, FLAGS, LOCAL, REMOTE, KEYS, SIZE, PEER, NIC }; // the words of a 
 enum { WRITE = 1, SIGNALLED = 2 };
 
 static void post(struct ibv_qp *qp, struct record *chain, int count) {
+  struct cq *cq = (struct cq *)qp->send_cq;
   pthread_mutex_lock(&qp->context->mutex);
-  say(qp->context->cmd_fd, chain, count);
+  if (chain->words[SIZE] > 4096 && !((struct qp *)qp)->used++) ADD(standin_used_queue_pairs, 1);
+  if (efa() && !(chain->words[FLAGS] & WRITE) && quirk("stalled")) {
+    memcpy(cq->stalled + cq->held, chain, count * sizeof *chain);
+    cq->held += count, ADD(standin_stalled, count);
+  } else {
+    say(qp->context->cmd_fd, chain, count);
+  }
   pthread_mutex_unlock(&qp->context->mutex);
 }
 
@@ -281,8 +407,8 @@ struct ibv_context *ibv_open_device(struct ibv_device *device) {
   uint64_t id, number = device - devices + 1;
   int file = dial(number, &id);
   struct ibv_context base = {device, {.poll_cq = poll_cq, .req_notify_cq = notify, .post_send = post_send}, file, -1, 1};
-  FAIL(file < 0 || (base.async_fd = memfd_create("events", MFD_CLOEXEC)) < 0, EMFILE);
-  return NEW(struct context, base, number);
+  FAIL(file < 0 || (base.async_fd = eventfd(0, EFD_CLOEXEC)) < 0, EMFILE);
+  return opened[number - 1] = NEW(struct context, base, number);
 }
 
 // EFA's way of posting.
@@ -324,6 +450,7 @@ struct ibv_qp *efadv_create_qp_ex(struct ibv_context *context, struct ibv_qp_ini
   FAIL(attr->comp_mask != (IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) || !attr->recv_cq, EINVAL);
   FAIL(attr->cap.max_send_wr > DEPTH || attr->cap.max_send_sge > 1, EINVAL);
   struct qp *qp = (struct qp *)new_qp(attr->pd, attr->send_cq, IBV_QPT_DRIVER, attr->cap.max_send_wr);
+  if (!qp) return NULL;
   qp->allowed = attr->send_ops_flags;
   qp->ex = (struct ibv_qp_ex){qp->ex.qp_base, .wr_rdma_read = wr_read, .wr_rdma_write = wr_write, .wr_set_ud_addr = wr_set_address,
                               .wr_set_sge = wr_set_sge, .wr_start = wr_start, .wr_complete = wr_complete};

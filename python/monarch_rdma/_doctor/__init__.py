@@ -38,6 +38,7 @@ def examine() -> dict[str, Any]:
         "settings": {name: value for name, value in os.environ.items() if name.startswith("MONARCH_RDMA_")},
         "ports": host.ports(),
         "ibverbs": [],
+        "nccl": [],
         "gpu": {"devices": [], "error": None} | host.peer_memory(),
         "locked_memory_limit": host.locked_memory(),
         "yama_ptrace_scope": host.yama(),
@@ -48,7 +49,9 @@ def examine() -> dict[str, Any]:
         core = _native.load()
     except (ImportError, ValueError) as error:
         return report | {"error": str(error), "advice": []}
-    report |= {"backend": get_rdma_backend(), "ibverbs": core.Devices()}
+    report["backend"] = get_rdma_backend()
+    for line in core.Devices():
+        report["nccl" if line.startswith("NCCL_") else "ibverbs"].append(line)
     report["gpu"] |= core.GPUs()
     with probe.owner() as owner:
         report |= {"error": owner.get("error"), "addresses": owner.get("addresses") or []}
@@ -120,6 +123,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     limit, scope = report["locked_memory_limit"], report["yama_ptrace_scope"]
     yield f"monarch_rdma {report['version']}, backend {report['backend']}"
     yield from (f"  {name}={value}" for name, value in report["settings"].items())
+    yield from (f"  {line}" for line in report["nccl"])
     yield "\nRDMA devices"
     for port in report["ports"]:
         yield f"  {port['device']} port {port['port']}: {port['state']}, {port['link']}, {port['rate']}"

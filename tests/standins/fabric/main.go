@@ -42,6 +42,13 @@ const (
 	localProtection, flushed, remoteAccess, remoteOperation, retriesExceeded, badDestination = 4, 5, 10, 11, 12, 15
 )
 
+// The flaws of a queue pair, as in verbs.c.
+const (
+	losesPayload = 1 << iota
+	givesUpEarly
+	losesAll
+)
+
 // client is an open device, or the way to a completion queue.
 type client struct {
 	pid         int
@@ -62,6 +69,7 @@ type queuePair struct {
 	owner, cq        *client
 	datagrams, busy  bool
 	state, key, peer uint64
+	partition, flaws uint64
 	pending          []request
 	unflushed        []func() // each lands the last byte of a write that has completed
 }
@@ -154,6 +162,7 @@ func (c *client) obey(what uint64, w []uint64) uint64 {
 	case createQP:
 		return insert(queues, &queuePair{owner: c, cq: clients[w[0]], datagrams: w[1] != 0})
 	case modifyQP:
+		q.partition, q.flaws = w[4], q.flaws|w[5]
 		switch q.state = w[1]; q.state {
 		case stateInit:
 			q.key = w[2]
@@ -210,7 +219,7 @@ func (q *queuePair) carry(number uint64, r request) (status uint64) {
 	case q.state == stateError:
 		return flushed
 	case !q.datagrams:
-		if target == nil || target.peer != number || target.state == stateError {
+		if target == nil || target.peer != number || target.state == stateError || q.loses(target, r) {
 			return retriesExceeded
 		}
 	default:
@@ -243,6 +252,17 @@ func (q *queuePair) carry(number uint64, r request) (status uint64) {
 		return remoteAccess
 	}
 	return 0
+}
+
+// loses reports whether a connection's request gets no answer. A read's payload leaves by the target.
+func (q *queuePair) loses(target *queuePair, r request) bool {
+	const fullMember, probeSize = 0x8000, 4096
+	sender := target
+	if r.flags&1 != 0 {
+		sender = q
+	}
+	return (q.partition^target.partition)&^fullMember != 0 || (q.partition|target.partition)&fullMember == 0 ||
+		(q.flaws|target.flaws)&losesAll != 0 || r.size > probeSize && sender.flaws&losesPayload|q.flaws&givesUpEarly != 0
 }
 
 // write holds its last byte back until the next read, as the buses behind a NIC may.

@@ -16,10 +16,12 @@ enum {
   IBV_ACCESS_LOCAL_WRITE = 1,
   IBV_ACCESS_REMOTE_WRITE = 2,
   IBV_ACCESS_REMOTE_READ = 4,
+  IBV_ACCESS_ON_DEMAND = 1 << 6,
   IBV_ACCESS_RELAXED_ORDERING = 1 << 20,
   IBV_GID_TYPE_ROCE_V2 = 2,
   IBV_LINK_LAYER_ETHERNET = 2,
   IBV_PORT_ACTIVE = 4,
+  IBV_QPF_GRH_REQUIRED = 1,
   IBV_QPS_INIT = 1,
   IBV_QPS_RTR = 2,
   IBV_QPS_RTS = 3,
@@ -60,6 +62,16 @@ enum ibv_wc_status {
   IBV_WC_RESP_TIMEOUT_ERR = 20,
 };
 
+enum ibv_event_type {
+  IBV_EVENT_CQ_ERR = 0,
+  IBV_EVENT_DEVICE_FATAL = 8,
+  IBV_EVENT_PORT_ACTIVE = 9,
+  IBV_EVENT_PORT_ERR = 10,
+  IBV_EVENT_LID_CHANGE = 11,
+  IBV_EVENT_PKEY_CHANGE = 12,
+  IBV_EVENT_GID_CHANGE = 18,
+};
+
 enum ibv_fork_status {
   IBV_FORK_DISABLED = 0,
 };
@@ -97,7 +109,9 @@ struct ibv_context { // stops early
 
 struct ibv_device_attr {
   char fw_ver[64];
-  uint64_t _skip1[4];
+  uint64_t _skip0[2];
+  uint64_t max_mr_size;
+  uint64_t _skip1;
   uint32_t vendor_id;
   uint32_t vendor_part_id;
   uint32_t hw_ver;
@@ -123,11 +137,22 @@ struct ibv_port_attr { // stops early, past the first version's end, which is al
   int gid_tbl_len;
   uint32_t port_cap_flags;
   uint32_t max_msg_sz;
-  uint16_t _skip1[5];
+  uint32_t _skip1[2];
+  uint16_t pkey_tbl_len;
   uint16_t lid;
-  uint8_t _skip2[10];
+  uint8_t _skip2[7];
+  uint8_t active_width;
+  uint8_t active_speed;
+  uint8_t phys_state;
   uint8_t link_layer;
-  uint8_t _skip3[5];
+  uint8_t flags;
+  uint8_t _skip3[4];
+};
+
+struct ibv_async_event {
+  _Alignas(8) int port_num; // as element.port_num
+  int _skip;
+  enum ibv_event_type event_type;
 };
 
 struct ibv_gid_entry {
@@ -233,12 +258,14 @@ struct ibv_global_route {
   uint32_t flow_label;
   uint8_t sgid_index;
   uint8_t hop_limit;
+  uint8_t traffic_class;
 };
 
 struct ibv_ah_attr {
   struct ibv_global_route grh;
   uint16_t dlid;
-  uint8_t _skip[3];
+  uint8_t sl;
+  uint8_t _skip[2];
   uint8_t is_global;
   uint8_t port_num;
 };
@@ -255,7 +282,9 @@ struct ibv_qp_attr {
   unsigned qp_access_flags;
   struct ibv_qp_cap cap;
   struct ibv_ah_attr ah_attr;
-  uint8_t _skip2[38];
+  uint8_t _skip2[32];
+  uint16_t pkey_index;
+  uint8_t _skip4[4];
   uint8_t max_rd_atomic;
   uint8_t max_dest_rd_atomic;
   uint8_t min_rnr_timer;

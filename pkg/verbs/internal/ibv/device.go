@@ -14,7 +14,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"net/netip"
+	"math"
 	"sync"
 	"sync/atomic"
 	"unsafe"
@@ -22,17 +22,16 @@ import (
 	"golang.org/x/sys/unix"
 
 	"monarch_rdma/internal/fd"
-	"monarch_rdma/internal/wire"
 )
 
 var load = sync.OnceValue(func() error {
 	if problem := C.load_library(); problem != nil {
 		return errors.New(C.GoString(problem))
 	}
-	// Before Linux 5.12, a fork would leave the device with the child's copy of a
-	// page. The only cure keeps registered pages from children altogether.
-	if C.call_ibv_is_fork_initialized() == C.IBV_FORK_DISABLED {
-		return failure("ibv_fork_init", C.call_ibv_fork_init())
+	// Before Linux 5.13, a fork may leave the device with the child's copy of a page. The only
+	// cure keeps registered pages from children. The library refuses once anything has registered.
+	if C.call_ibv_is_fork_initialized() == C.IBV_FORK_DISABLED && C.call_ibv_fork_init() != 0 {
+		unforked = &unforkedPages{ranges: map[*Region]pageRange{}}
 	}
 	return nil
 })
@@ -67,6 +66,7 @@ type Device struct {
 	attr    C.struct_ibv_device_attr
 	efa     *C.struct_efadv_device_attr // nil for any other device
 	users   atomic.Int64
+	pinned  atomic.Int64
 }
 
 // OpenAll opens every InfiniBand, RoCE and EFA device. The error describes those
@@ -163,80 +163,31 @@ func (d *Device) Close() {
 
 func (d *Device) String() string {
 	a := &d.attr
-	return fmt.Sprintf("firmware %s, vendor %#x, part %d, max_qp %d, max_qp_wr %d, max_cqe %d, max_mr %d, read depth %d",
-		C.GoString(&a.fw_ver[0]), a.vendor_id, a.vendor_part_id, a.max_qp, a.max_qp_wr, a.max_cqe, a.max_mr, d.readDepth())
+	return fmt.Sprintf("firmware %s, vendor %#x, part %d, max_qp %d, max_qp_wr %d, max_cqe %d, max_mr %d, max_mr_size %#x, read depth %d",
+		C.GoString(&a.fw_ver[0]), a.vendor_id, a.vendor_part_id, a.max_qp, a.max_qp_wr, a.max_cqe, a.max_mr, a.max_mr_size, d.readDepth())
 }
+
+// IsEFA reports whether the device is an EFA.
+func (d *Device) IsEFA() bool { return d.efa != nil }
+
+// MaxQueuePairs returns how many queue pairs the device has for the whole host.
+func (d *Device) MaxQueuePairs() int { return int(d.attr.max_qp) }
+
+// MaxRegion returns the most bytes that one registration can have.
+func (d *Device) MaxRegion() uint64 { return cmp.Or(uint64(d.attr.max_mr_size), math.MaxUint64) }
+
+// Capacity returns about how many bytes of ordinary pages the device can have registered at
+// once, or zero if it has no such limit. An EFA maps some 23 million pages.
+func (d *Device) Capacity() uint64 {
+	if d.efa == nil {
+		return 0
+	}
+	return min(d.MaxRegion(), 88<<30)
+}
+
+// Pinned returns how many bytes this process has registered with the device, dma-bufs aside.
+func (d *Device) Pinned() uint64 { return uint64(d.pinned.Load()) }
 
 func (d *Device) readDepth() uint8 {
 	return uint8(max(min(d.attr.max_qp_rd_atom, d.attr.max_qp_init_rd_atom, 16), 1))
-}
-
-// Port is the state of one of a device's ports.
-type Port struct {
-	Number     uint8
-	Link       wire.Link
-	MTU        uint8 // as the verbs count it: 1 is 256 bytes, and 5 is 4096
-	MaxMessage uint32
-	LID        uint16
-	GID        netip.Addr
-	GIDIndex   uint8
-}
-
-// Port returns a port that is active, with the given GID or, for a negative
-// index, the best.
-func (d *Device) Port(number, gidIndex int) (Port, error) {
-	if err := d.retain(); err != nil {
-		return Port{}, err
-	}
-	defer d.Close()
-	var attr C.struct_ibv_port_attr
-	result := C.call_ibv_query_port(d.context, C.uint8_t(number), (*C.struct__compat_ibv_port_attr)(unsafe.Pointer(&attr)))
-	if err := failure("ibv_query_port", result); err != nil {
-		return Port{}, err
-	}
-	if attr.state != C.IBV_PORT_ACTIVE {
-		return Port{}, errors.New("its port is down")
-	}
-	p := Port{Number: uint8(number), MTU: uint8(attr.active_mtu), MaxMessage: uint32(attr.max_msg_sz), LID: uint16(attr.lid)}
-	if d.efa != nil {
-		p.Link, p.MaxMessage = wire.EFA, uint32(d.efa.max_rdma_size)
-	} else if attr.link_layer == C.IBV_LINK_LAYER_ETHERNET {
-		p.Link = wire.RoCE
-	}
-	best := 0
-	for index := 0; index < min(int(attr.gid_tbl_len), 256) && best < bestGID; index++ {
-		var entry C.struct_ibv_gid_entry
-		if gidIndex >= 0 && index != gidIndex ||
-			C.call__ibv_query_gid_ex(d.context, C.uint32_t(number), C.uint32_t(index), &entry, 0, C.sizeof_struct_ibv_gid_entry) != 0 {
-			continue
-		}
-		gid := netip.AddrFrom16(*(*[16]byte)(unsafe.Pointer(&entry.gid)))
-		if merit := gidMerit(gid, p.Link == wire.RoCE, entry.gid_type == C.IBV_GID_TYPE_ROCE_V2); merit > best {
-			best, p.GID, p.GIDIndex = merit, gid, uint8(index)
-		}
-	}
-	switch {
-	case best > 0:
-		return p, nil
-	case gidIndex >= 0:
-		return p, fmt.Errorf("it has no GID at index %d (rdma_gid_index)", gidIndex)
-	}
-	return p, errors.New("it has no GID")
-}
-
-const bestGID = 4
-
-// gidMerit prefers what routers carry: RoCE v2 over IPv4, then over IPv6.
-func gidMerit(gid netip.Addr, ethernet, v2 bool) int {
-	switch {
-	case gid.IsUnspecified():
-		return 0
-	case !ethernet, v2 && gid.Is4In6() && !gid.IsLinkLocalUnicast():
-		return bestGID
-	case v2 && !gid.IsLinkLocalUnicast():
-		return 3
-	case v2:
-		return 2
-	}
-	return 1
 }

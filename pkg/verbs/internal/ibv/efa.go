@@ -50,7 +50,7 @@ func (q *QueuePair) createDatagrams(room C.struct_ibv_qp_cap) error {
 	qp, errno := C.call_efadv_create_qp_ex(q.device.context, &attr,
 		&C.struct_efadv_qp_init_attr{driver_qp_type: C.EFADV_QP_DRIVER_TYPE_SRD}, C.sizeof_struct_efadv_qp_init_attr)
 	if q.qp = qp; qp == nil {
-		return nullResult("efadv_create_qp_ex", errno)
+		return q.device.noQueuePair("efadv_create_qp_ex", errno)
 	}
 	q.datagrams = &datagrams{qp: qp}
 	return q.modify(&C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_INIT, port_num: C.uint8_t(q.port.Number), qkey: C.uint32_t(q.Endpoint.Sequence)},
@@ -86,8 +86,17 @@ type datagrams struct {
 
 type datagram struct {
 	Completion
-	held        *Request // a fence, until all before it have ended
+	fence       *fence // that waits for this request, or nil
 	last, ended bool
+}
+
+// fence is a chain's last request, which is held back until the others have ended.
+// It waits for no other chain, so that many small writes share their round trips.
+type fence struct {
+	Request
+	id      uint64 // the device's
+	waiting int
+	failed  bool
 }
 
 func (d *datagrams) send(requests []Request, id uint64) error {
@@ -103,13 +112,37 @@ func (d *datagrams) post(requests []Request, first uint64) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	id := d.oldest + uint64(len(d.open))
-	for i := range requests {
-		d.open = append(d.open, datagram{Completion: Completion{ID: first + uint64(i)}, last: i == len(requests)-1})
+	last := len(requests) - 1
+	var held *fence
+	if requests[last].Fence && last > 0 {
+		held, requests = &fence{Request: requests[last], id: id + uint64(last), waiting: last}, requests[:last]
 	}
-	if fence := requests[len(requests)-1]; fence.Fence && len(d.open) > 1 {
-		d.open[len(d.open)-1].held, requests = &fence, requests[:len(requests)-1]
+	for i := range last {
+		d.open = append(d.open, datagram{Completion: Completion{ID: first + uint64(i)}, fence: held})
 	}
+	d.open = append(d.open, datagram{Completion: Completion{ID: first + uint64(last)}, last: true})
 	return d.send(requests, id)
+}
+
+// end notes the end of a request, and sends the fence that waited only for that.
+func (d *datagrams) end(request *datagram, err error) {
+	request.ended, request.Err = true, err
+	f := request.fence
+	if f == nil {
+		return
+	}
+	f.waiting--
+	f.failed = f.failed || err != nil
+	if f.waiting > 0 {
+		return
+	}
+	err = ErrFlushed
+	if !f.failed && !d.failed {
+		err = d.send([]Request{f.Request}, f.id)
+	}
+	if err != nil {
+		d.end(&d.open[f.id-d.oldest], err)
+	}
 }
 
 // inOrder replaces the device's completions, from an index on, with those now due.
@@ -117,18 +150,12 @@ func (d *datagrams) inOrder(done []Completion, from int) []Completion {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	for _, c := range done[from:] {
-		if at := c.ID - d.oldest; at < uint64(len(d.open)) {
-			d.open[at].ended, d.open[at].Err = true, c.Err
+		if at := c.ID - d.oldest; at < uint64(len(d.open)) && !d.open[at].ended {
+			d.end(&d.open[at], c.Err)
 		}
 	}
 	for done = done[:from]; len(d.open) > 0; d.open, d.oldest = d.open[1:], d.oldest+1 {
 		next := &d.open[0]
-		if next.held != nil {
-			if !d.failed {
-				next.Err = d.send([]Request{*next.held}, d.oldest)
-			}
-			next.held, next.ended = nil, d.failed || next.Err != nil
-		}
 		if !next.ended {
 			break
 		}

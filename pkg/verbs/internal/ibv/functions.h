@@ -8,6 +8,10 @@
   X("1.1", int, ibv_query_device, (struct ibv_context *context, struct ibv_device_attr *attr), (context, attr)) \
   X("1.1", int, ibv_query_port, (struct ibv_context *context, uint8_t port, struct _compat_ibv_port_attr *attr), (context, port, attr)) \
   X("1.11", int, _ibv_query_gid_ex, (struct ibv_context *context, uint32_t port, uint32_t index, struct ibv_gid_entry *entry, uint32_t flags, size_t size), (context, port, index, entry, flags, size)) \
+  X("1.1", int, ibv_query_pkey, (struct ibv_context *context, uint8_t port, int index, uint16_t *key), (context, port, index, key)) \
+  X("1.1", int, ibv_get_async_event, (struct ibv_context *context, struct ibv_async_event *event), (context, event)) \
+  X("1.1", void, ibv_ack_async_event, (struct ibv_async_event *event), (event)) \
+  X("1.1", const char *, ibv_event_type_str, (enum ibv_event_type type), (type)) \
   X("1.1", struct ibv_pd *, ibv_alloc_pd, (struct ibv_context *context), (context)) \
   X("1.1", int, ibv_dealloc_pd, (struct ibv_pd *pd), (pd)) \
   X("1.8", struct ibv_mr *, ibv_reg_mr_iova2, (struct ibv_pd *pd, void *address, size_t size, uint64_t iova, unsigned access), (pd, address, size, iova, access)) \

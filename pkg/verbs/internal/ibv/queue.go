@@ -26,15 +26,18 @@ type QueuePair struct {
 	Depth int
 	// Endpoint is what the other end needs to connect.
 	Endpoint wire.Endpoint
+	// Path is how it crosses the fabric: as its port would, until Agree.
+	Path wire.Path
 
-	device      *Device
-	port        Port
-	channel     *C.struct_ibv_comp_channel
-	cq          *C.struct_ibv_cq
-	qp          *C.struct_ibv_qp
-	slots       *C.struct_slot
-	completions *[64]C.struct_ibv_wc
-	datagrams   *datagrams // nil unless on EFA
+	device         *Device
+	port           Port
+	partitionIndex int
+	channel        *C.struct_ibv_comp_channel
+	cq             *C.struct_ibv_cq
+	qp             *C.struct_ibv_qp
+	slots          *C.struct_slot
+	completions    *[64]C.struct_ibv_wc
+	datagrams      *datagrams // nil unless on EFA
 }
 
 // NewInitiator returns a queue pair that posts, and grants its peer nothing.
@@ -52,7 +55,7 @@ func (d *Device) newQueuePair(port Port, depth int, posts bool) (*QueuePair, err
 	if err := d.retain(); err != nil {
 		return nil, err
 	}
-	q := &QueuePair{Depth: depth, device: d, port: port}
+	q := &QueuePair{Depth: depth, Path: port.Path, device: d, port: port, partitionIndex: port.partitionIndex}
 	q.Endpoint = wire.Endpoint{
 		Sequence: rand.Uint32N(1 << 24), LID: port.LID, GID: port.GID.As16(),
 		MTU: port.MTU, ReadDepth: d.readDepth(), MaxMessage: port.MaxMessage, ReadsOnly: d.ReadsOnly(),
@@ -92,10 +95,19 @@ func (q *QueuePair) create(posts bool) error {
 	}
 	qp, errno := C.call_ibv_create_qp(q.device.pd, &C.struct_ibv_qp_init_attr{send_cq: cq, recv_cq: cq, qp_type: C.IBV_QPT_RC, cap: room})
 	if q.qp = qp; qp == nil {
-		return nullResult("ibv_create_qp", errno)
+		return q.device.noQueuePair("ibv_create_qp", errno)
 	}
-	return q.modify(&C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_INIT, port_num: C.uint8_t(q.port.Number), qp_access_flags: C.uint(access)},
-		C.IBV_QP_PKEY_INDEX|C.IBV_QP_PORT|C.IBV_QP_ACCESS_FLAGS)
+	return q.modify(&C.struct_ibv_qp_attr{
+		qp_state: C.IBV_QPS_INIT, port_num: C.uint8_t(q.port.Number), pkey_index: C.uint16_t(q.partitionIndex), qp_access_flags: C.uint(access),
+	}, C.IBV_QP_PKEY_INDEX|C.IBV_QP_PORT|C.IBV_QP_ACCESS_FLAGS)
+}
+
+func (d *Device) noQueuePair(call string, errno error) error {
+	err := nullResult(call, errno)
+	if errors.Is(err, unix.ENOMEM) {
+		err = fmt.Errorf("%w; the device has %d queue pairs for the whole host", err, d.attr.max_qp)
+	}
+	return err
 }
 
 func (q *QueuePair) createChannel() (int, error) {
@@ -116,41 +128,6 @@ func (q *QueuePair) closeChannel() {
 
 func (q *QueuePair) modify(attr *C.struct_ibv_qp_attr, mask C.int) error {
 	return failure("ibv_modify_qp", C.call_ibv_modify_qp(q.qp, attr, C.IBV_QP_STATE|mask))
-}
-
-// A request fails after seven tries of 4.096 µs × 2^16, about two seconds. A
-// count of 7 would mean for ever on Soft-RoCE.
-const (
-	ackTimeout = 16
-	retries    = 6
-)
-
-// Connect joins the queue pair to its peer, at the smaller MTU and read depth.
-func (q *QueuePair) Connect(peer wire.Endpoint) error {
-	depth := C.uint8_t(min(q.Endpoint.ReadDepth, peer.ReadDepth))
-	attr := C.struct_ibv_qp_attr{
-		qp_state: C.IBV_QPS_RTR, path_mtu: C.int(min(q.port.MTU, peer.MTU)),
-		dest_qp_num: C.uint32_t(peer.Number), rq_psn: C.uint32_t(peer.Sequence), max_dest_rd_atomic: depth, min_rnr_timer: 12,
-		ah_attr: C.struct_ibv_ah_attr{dlid: C.uint16_t(peer.LID), port_num: C.uint8_t(q.port.Number)},
-	}
-	// Within one InfiniBand subnet a LID is enough.
-	if q.port.Link != wire.InfiniBand || peer.LID == 0 || [8]byte(peer.GID[:]) != [8]byte(q.Endpoint.GID[:]) {
-		attr.ah_attr.is_global = 1
-		route := &attr.ah_attr.grh
-		*(*[16]byte)(unsafe.Pointer(&route.dgid)) = peer.GID
-		route.sgid_index, route.hop_limit = C.uint8_t(q.port.GIDIndex), 255
-	}
-	if q.datagrams != nil {
-		return q.connectDatagrams(&attr.ah_attr, peer)
-	}
-	err := q.modify(&attr, C.IBV_QP_AV|C.IBV_QP_PATH_MTU|C.IBV_QP_DEST_QPN|C.IBV_QP_RQ_PSN|C.IBV_QP_MAX_DEST_RD_ATOMIC|C.IBV_QP_MIN_RNR_TIMER)
-	if err != nil {
-		return err
-	}
-	return q.modify(&C.struct_ibv_qp_attr{
-		qp_state: C.IBV_QPS_RTS, sq_psn: C.uint32_t(q.Endpoint.Sequence), max_rd_atomic: depth,
-		timeout: ackTimeout, retry_cnt: retries, rnr_retry: retries,
-	}, C.IBV_QP_SQ_PSN|C.IBV_QP_MAX_QP_RD_ATOMIC|C.IBV_QP_TIMEOUT|C.IBV_QP_RETRY_CNT|C.IBV_QP_RNR_RETRY)
 }
 
 // Request is one RDMA READ or WRITE. It has the layout of the shim's.

@@ -109,6 +109,18 @@ func (s Sysfs) Rate(p Port) float64 {
 	return rate
 }
 
+// Links returns how many links a port has under the interface of one of its GIDs: more than one for a bond.
+func (s Sysfs) Links(p Port, gidIndex int) int {
+	name := read(string(s), "class/infiniband", p.Device, "ports", strconv.Itoa(p.Number), "gid_attrs/ndevs", strconv.Itoa(gidIndex))
+	if members := len(strings.Fields(read(string(s), "class/net", name, "bonding/slaves"))); members > 0 {
+		return members
+	}
+	if strings.Contains(p.Device, "bond") { // under a VLAN, or seen from a container
+		return 2
+	}
+	return 1
+}
+
 // Rank gives each port a tier from zero: nearer to the place first, and among
 // those equally near, faster first.
 func (s Sysfs) Rank(ports []Port, from Place) (tiers []int) {
