@@ -94,7 +94,7 @@ static long amount(const char *word, long otherwise) {
 static struct context *ours(struct ibv_context *context) { return (struct context *)context; }
 
 // What tests look at.
-long standin_queue_pairs, standin_used_queue_pairs, standin_regions, standin_on_demand, standin_dma_bufs, standin_together, standin_stalled,
+long standin_queue_pairs, standin_used_queue_pairs, standin_regions, standin_on_demand, standin_together, standin_stalled,
     standin_gid_index;
 #define ADD(counter, n) __sync_add_and_fetch(&(counter), n)
 
@@ -254,7 +254,6 @@ struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t size
   FAIL(bad_access(access), bad_access(access));
   FAIL(pread(file, &w, sizeof w, 0) != sizeof w, EBADF);
   FAIL(!size || offset + size > w.size || (iova - offset) % getpagesize(), EINVAL);
-  ADD(standin_dma_bufs, 1);
   return enrol(pd, w.pages + offset, size, iova, access, w);
 }
 
