@@ -30,7 +30,7 @@ func (s *Settings) ownVerbsOptions() (o verbs.Options, err error) {
 		{"rdma_gid_index", s.GIDIndex, 0, 255},
 		{"rdma_traffic_class", s.TrafficClass, 0, 255},
 		{"rdma_service_level", s.ServiceLevel, 0, wire.MaxServiceLevel},
-		{"rdma_qps_per_peer", new(cmp.Or(s.QPsPerPeer, 1)), 1, verbs.MaxQueuePairs},
+		{"rdma_qps_per_peer", new(cmp.Or(s.QueuePairsPerPeer, 1)), 1, verbs.MaxQueuePairs},
 		{"rdma_min_stripe_size_kb", new(cmp.Or(s.MinStripeSizeKB, 1)), 1, maxStripeKB},
 	} {
 		if v := bounds.value; v != nil && (*v < bounds.least || *v > bounds.most) {
@@ -53,7 +53,7 @@ func (s *Settings) ownVerbsOptions() (o verbs.Options, err error) {
 			HasServiceLevel: s.ServiceLevel != nil, ServiceLevel: uint8(valueOr(s.ServiceLevel, 0)),
 			PartitionKey: uint16(valueOr(s.PartitionKey, 0)),
 		},
-		QueuePairs: s.QPsPerPeer, MinStripe: uint64(cmp.Or(s.MinStripeSizeKB, defaultStripeKB)) << 10,
+		QueuePairs: s.QueuePairsPerPeer, MinStripe: uint64(cmp.Or(s.MinStripeSizeKB, defaultStripeKB)) << 10,
 		InitTimeout: cmp.Or(s.QPInitTimeout, 30*time.Second), RetryTime: s.QPRetryTimeout, IdleTimeout: s.QPIdleTimeout,
 		BusyPoll: max(cmp.Or(s.CQBusyPollWindow, 50*time.Microsecond), 0),
 		NoDMABuf: valueOr(s.DisableDMABuf, false), OnDemand: s.HostODP, RegisterEarly: s.RegisterEarly,

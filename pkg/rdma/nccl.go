@@ -53,7 +53,7 @@ var ncclVariables = [...]struct {
 		},
 	},
 	{
-		"NCCL_IB_QPS_PER_CONNECTION", "rdma_qps_per_peer", func(s *Settings) bool { return s.QPsPerPeer != 0 },
+		"NCCL_IB_QPS_PER_CONNECTION", "rdma_qps_per_peer", func(s *Settings) bool { return s.QueuePairsPerPeer != 0 },
 		ncclNumber(1, 128, func(o *verbs.Options, n int) { o.ConnectedQueuePairs = min(n, verbs.MaxQueuePairs) }),
 	},
 	{

@@ -36,15 +36,15 @@ type Settings struct {
 	visibleGPUs        string
 
 	// Where one of these or GIDIndex is zero, NCCL's variable for the same thing is followed.
-	IbverbsNICs    string        // rdma_ibverbs_nics: such as "mlx5_0,mlx5_1" or "^mlx5_2"
-	GIDSubnet      string        // rdma_gid_subnet
-	TrafficClass   *int          // rdma_traffic_class
-	ServiceLevel   *int          // rdma_service_level
-	PartitionKey   *int          // rdma_partition_key
-	QPsPerPeer     int           // rdma_qps_per_peer
-	QPRetryTimeout time.Duration // rdma_qp_retry_timeout
-	DisableDMABuf  *bool         // rdma_disable_dmabuf
-	nccl           ncclValues
+	IbverbsNICs       string        // rdma_ibverbs_nics: such as "mlx5_0,mlx5_1" or "^mlx5_2"
+	GIDSubnet         string        // rdma_gid_subnet
+	TrafficClass      *int          // rdma_traffic_class
+	ServiceLevel      *int          // rdma_service_level
+	PartitionKey      *int          // rdma_partition_key
+	QueuePairsPerPeer int           // rdma_qps_per_peer
+	QPRetryTimeout    time.Duration // rdma_qp_retry_timeout
+	DisableDMABuf     *bool         // rdma_disable_dmabuf
+	nccl              ncclValues
 
 	// These are fixed by the first buffer, which opens the listener.
 	Host          string // rdma_host: such as "10.0.0.0/8", "eth0,ib0" or "^docker"
@@ -94,7 +94,7 @@ var setters = map[string]func(s *Settings, text string) error{
 	"rdma_traffic_class":            number(func(s *Settings) **int { return &s.TrafficClass }),
 	"rdma_service_level":            number(func(s *Settings) **int { return &s.ServiceLevel }),
 	"rdma_partition_key":            number(func(s *Settings) **int { return &s.PartitionKey }),
-	"rdma_qps_per_peer":             count(func(s *Settings) *int { return &s.QPsPerPeer }),
+	"rdma_qps_per_peer":             count(func(s *Settings) *int { return &s.QueuePairsPerPeer }),
 	"rdma_min_stripe_size_kb":       count(func(s *Settings) *int { return &s.MinStripeSizeKB }),
 	"rdma_qp_retry_timeout":         duration(func(s *Settings) *time.Duration { return &s.QPRetryTimeout }),
 	"rdma_qp_idle_timeout":          duration(func(s *Settings) *time.Duration { return &s.QPIdleTimeout }),

@@ -228,7 +228,7 @@ func (c *conn) freeIfDrained() {
 			if ch.job.Kind == wire.Write {
 				c.peer.EndEpoch(c.epoch)
 			}
-			ch.giveUp()
+			ch.giveUp(c.host.HasFallback())
 		}
 		c.finished, q.chains = append(c.finished, q.chains...), nil
 	}
@@ -236,11 +236,15 @@ func (c *conn) freeIfDrained() {
 }
 
 // giveUp fails the pieces of a chain that did not complete.
-func (ch *chain) giveUp() {
+func (ch *chain) giveUp(hasFallback bool) {
 	if cause := ch.job.Cause(); cause != nil {
 		transport.FailAll(ch.pieces, cause)
 	}
-	if ch.err != nil && ch.job.Retries >= maxRetries {
+	limit := maxRetries
+	if hasFallback && errors.Is(ch.err, ibv.ErrNoAnswer) { // each try is long, and the next route needs time too
+		limit = 1
+	}
+	if ch.err != nil && ch.job.Retries >= limit {
 		err := unavailable("%d tries ended with: %w", ch.job.Retries+1, ch.err)
 		if ch.culprit == nil || errors.Is(ch.err, ibv.ErrNoAnswer) {
 			transport.FailAll(ch.pieces, err)

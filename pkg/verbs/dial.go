@@ -199,7 +199,11 @@ func (d *dialer) announce(c *conn, problems []string) {
 	if len(problems) > 0 {
 		line, level = line+"; but not "+strings.Join(problems, ", "), slog.LevelWarn
 	}
-	d.host.Log(level, "the ibverbs rails to %s are %s", d.peer.Owner, line)
+	to := d.peer.Owner.String()
+	if d.gpus != (transport.GPUs{}) {
+		to = fmt.Sprintf("%v of %s from %v", d.gpus.Remote, to, d.gpus.Local)
+	}
+	d.host.Log(level, "the ibverbs rails to %s are %s", to, line)
 }
 
 // call is a request to the owner. If that refuses, the error has its reason.

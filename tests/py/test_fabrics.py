@@ -70,9 +70,9 @@ def test_gid_is_one_that_this_process_can_send_from_in_the_subnet(start):
 def test_requests_outlast_congestion(start):
     owner = holder = start("congested=10")
     exchange(owner, holder)
-    holder("configure(rdma_qp_retry_timeout='2s')")
-    with pytest.raises(RDMAUnavailableError, match="does not answer"):
-        exchange(owner, holder)
+    holder("configure(rdma_qp_retry_timeout='2s', rdma_allow_tcp_fallback=True)")
+    exchange(owner, holder)
+    holder("hear('WARNING using tcp', '2 tries ended with: the other device does not answer')")
 
 
 def test_fast_port_gets_several_queue_pairs_that_share_their_registrations(start):

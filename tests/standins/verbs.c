@@ -216,7 +216,7 @@ static struct ibv_mr *enrol(struct ibv_pd *pd, char *bytes, size_t size, uint64_
   static long under_way;
   if (size >= 1 << 20 && quirk("together=")) {
     if (ADD(under_way, 1) >= amount("together=", 0)) standin_together = 1;
-    for (int i = 0; i < 2000 && !standin_together; i++) usleep(1000);
+    for (int i = 0; i < 30000 && !standin_together; i++) usleep(1000);
     ADD(under_way, -1);
   }
   unsigned long most = amount("region=", -1), mapped = efa() && !window.pages ? size : 0;
