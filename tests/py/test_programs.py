@@ -29,7 +29,7 @@ def test_benchmark_measures_every_case_beside_its_ceiling():
         assert len(compared) >= 12
         assert all(r["baseline_value"] > 0 for r in compared)
         # A difference of two times may fall below zero on a busy machine.
-        assert all(r["value"] > 0 and r["ratio"] > 0 for r in compared if ", less " not in r["case"])
+        assert [r for r in compared if not (r["value"] > 0 and r["ratio"] > 0) and ", less " not in r["case"]] == []
     in_copies = {r["case"]: r["target"] for r in results if r["baseline"] == "torch's copy_ of one element"}
     assert in_copies == {
         "8 B read, less a bare process_vm_readv": 1.5,

@@ -53,7 +53,9 @@ def _untouched(run: Run, route: str) -> Result:
     target = 1.4 if route == "memory" else None
     result = Result("256 MiB read into untouched memory", route, "GB/s", 0, ">=", target, "without huge pages")
     run.compare(result, lambda: into_new(False), lambda: into_new(True))
-    run.check(pair, lambda: into_new(False))
+    first = arrays.checksum(pair.local)
+    run.check(pair, whole(pair))
+    arrays.require_same(arrays.checksum(pair.local) == first)
     return result
 
 

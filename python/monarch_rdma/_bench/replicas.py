@@ -62,12 +62,18 @@ def _traced(run: Run, route: str, model: Llama) -> Iterator[Result]:
     for way, (snapshots, share) in ways.items():
         name = f"{_PULL}, {model.width} wide, from {way}"
         with _replica(run.owner.call(_serve, model, "bfloat16", snapshots), engine, share) as replica:
+            version = 0
+
+            def update() -> None:
+                nonlocal version
+                run.owner.call(_update)
+                version += 1
 
             def pull() -> None:
-                replica.pull().get()
+                replica.pull(version).get()  # noqa: B023 (a snapshot that was still being read is copied later)
 
-            yield against_bulk(run, route, name, 0.7, engine.size, pull, before=lambda: run.owner.call(_update))
-            run.owner.call(_update)
+            yield against_bulk(run, route, name, 0.7, engine.size, pull, before=update)
+            update()
             yield _bytes(name, route, _moved(pull), engine)
             check(engine.state.values(), pull, wanted)
 
