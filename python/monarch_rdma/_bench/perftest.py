@@ -34,7 +34,7 @@ def bulk(run: Run) -> Iterator[Result]:
         pair = run.pair("ibverbs", [size])
         for name, write in (("read", False), ("write", True)):
             tool = f"ib_{name}_bw"
-            result = Result(f"{size >> 20} MiB {name}", "ibverbs", "GB/s", 0, ">=", 0.85, tool)
+            result = Result(f"{size >> 20} MiB {name}", "ibverbs", "GB/s", 0, ">=", 0.9, tool)
             run.compare(result, rate(size, whole(pair, write)), functools.partial(_rate, tool, device, size), 7)
             before = _packets(port)
             run.check(pair, whole(pair, write))
