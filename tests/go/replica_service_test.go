@@ -7,6 +7,7 @@ import (
 	"math"
 	"net"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -119,7 +120,20 @@ func (n *nearby) overhear() (o overheard) {
 		requests <- request
 		return true
 	}}
-	first, second := n.follow(listen.beforeModel(n, n.owner.Model())), n.follow(tapSources(n, tap{}, listen).beforeModel(n, n.owner.Model()))
+	// A report may be answered after this has returned, when a fuzz test's methods must not be called.
+	var mu sync.Mutex
+	redirect := tapSources(n, tap{}, listen).damage
+	defer func() {
+		mu.Lock()
+		defer mu.Unlock()
+		redirect = func(wire.Method, *wire.Message) {}
+	}()
+	toSources := tap{damage: func(method wire.Method, reply *wire.Message) {
+		mu.Lock()
+		defer mu.Unlock()
+		redirect(method, reply)
+	}}
+	first, second := n.follow(listen.beforeModel(n, n.owner.Model())), n.follow(toSources.beforeModel(n, n.owner.Model()))
 	for version := range int64(2) {
 		if version > 0 {
 			n.stepTo(version)

@@ -1,5 +1,6 @@
 import asyncio
 import concurrent.futures
+import itertools
 import mmap
 import pickle
 import queue
@@ -126,17 +127,21 @@ def test_await_works_on_loops_in_several_threads(owner):
 def test_task_that_awaits_small_reads_lets_others_run(spawn):
     buffer, order = spawn("tcp").expose(8), []
 
-    async def pull(name):
+    async def pull():
         for _ in range(50):
             await buffer.read_into(bytearray(8))
-            order.append(name)
+            order.append("read")
 
-    async def both():
-        await asyncio.gather(pull("a"), pull("b"))
+    async def other():
+        pulling = asyncio.create_task(pull())
+        while not pulling.done():
+            order.append("other")
+            await asyncio.sleep(0)
 
     read(buffer)
-    asyncio.run(both())
-    assert order.index("b") < 49 and order.index("a") < 49
+    asyncio.run(other())
+    turns = [name for name, _ in itertools.groupby(order)]
+    assert turns.count("read") > 10  # one that ends within its call gives no turn
 
 
 def test_waits_beside_a_busy_thread_give_the_right_bytes_and_still_time_out(owner, stalled):
