@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from . import _native, _stdlib
+from . import _monarch, _native, _stdlib
 from ._errors import RDMAReadTransferWarning, RDMATcpFallbackWarning, RDMAWriteTransferWarning
 from ._native import hot
 
@@ -86,6 +86,7 @@ def start_thread(name: str, function: Callable[..., None], *arguments: object) -
 def note_backend(loaded: Core) -> str:
     """Asks Go for the transport between hosts, which a setting or a new device can change."""
     global has_nic, registers
+    _monarch.follow(loaded, _follow_monarch)
     backend = loaded.Backend()
     has_nic = backend == "ibverbs"
     registers = has_nic or bool(gpus)
@@ -93,9 +94,16 @@ def note_backend(loaded: Core) -> str:
     return backend
 
 
-def warn_of_tcp(loaded: Core) -> None:
-    """For a public constructor to call, before it exposes anything."""
+def _follow_monarch() -> None:
+    if core is not None:  # otherwise `start` will
+        note_backend(core)
+
+
+def check_backend(loaded: Core) -> None:
+    """For a public constructor to call, before it exposes anything. Warns once if the backend is TCP."""
     global _warned_of_tcp
+    if _monarch.follow(loaded, _follow_monarch):
+        note_backend(loaded)
     if not _warned_of_tcp and not has_nic and note_backend(loaded) == "tcp":
         warnings.warn(
             "no RDMA device is in use, so transfers to other hosts will go by TCP "

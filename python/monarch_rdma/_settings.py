@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from . import _native, _runtime
+from . import _monarch, _native, _runtime
 
 
 def configure(**settings: object) -> None:
     """Changes settings for this process and its forks: all of them, or none and raises ValueError.
 
-    A variable named MONARCH_ and the setting in capitals wins over this. None restores a default.
+    A variable named MONARCH_ and the setting in capitals wins over this, and this over Monarch's own. None restores a default.
     """
     _change({name: _as_text(name, value) for name, value in settings.items()})
 
@@ -34,11 +33,10 @@ def configured(**settings: object) -> Iterator[None]:
 def _change(settings: dict[str, str]) -> None:
     core = _native.load_if_possible()
     if core is not None:
-        variables = ("CUDA_VISIBLE_DEVICES", *(f"MONARCH_{name.upper()}" for name in settings))
-        core.Configure(settings, {name: os.environ.get(name, "") for name in variables})
-        if _runtime.core:
-            _runtime.note_backend(core)
+        _native.configure(core, {name: text or _monarch.chosen.get(name, "") for name, text in settings.items()})
     _native.chosen.update(settings)
+    if _runtime.core:
+        _runtime.note_backend(_runtime.core)
 
 
 def _as_text(name: str, value: object) -> str:
