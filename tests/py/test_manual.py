@@ -34,7 +34,8 @@ def test_snippets_run(page, interpreter, tmp_path):
             assert stripped_lines(snippet.body) in stripped_lines((ROOT / snippet.label).read_text())
         elif snippet.is_file:
             (tmp_path / snippet.label).write_text(snippet.text)
-            assert run(sys.executable, snippet.label, cwd=tmp_path).stdout in page.read_text()
+            printed = run(sys.executable, snippet.label, cwd=tmp_path).stdout.strip()
+            assert printed and printed in page.read_text()
         elif snippet.language == "python":
             interpreter("exec(text, scope)", text=snippet.text)
         else:

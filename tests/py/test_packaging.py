@@ -28,8 +28,8 @@ def test_wheel_is_small_typed_manylinux_and_abi3(built):
     run("abi3audit", "--strict", wheel, env=TOOLS)
 
 
-# The two that build from source differ only in how pip gets it, so they share the interpreters out.
-INSTALLS = [*(("wheel", python) for python in PYTHONS), ("sdist", PYTHONS[0]), ("git", PYTHONS[-1])]
+# test_tutorial.py installs from git.
+INSTALLS = [*(("wheel", python) for python in PYTHONS), ("sdist", PYTHONS[-1])]
 
 
 @pytest.mark.parametrize(("kind", "python"), INSTALLS, ids=[kind for kind, _ in INSTALLS])
