@@ -117,9 +117,12 @@ func AddNotify(id, handle, handleSize, address, size, backing, message, messageS
 	})
 }
 
-// TrySubmit returns 1 if it has run an action of one small operation at once.
+// TrySubmit runs an action of one small operation at once if it can, and returns what [tried] does.
 func TrySubmit(id int64) (int64, error) {
-	return number(func() (int64, error) { return flag(object[*rdma.Action](id).TryRun()), nil })
+	return number(func() (int64, error) {
+		action := object[*rdma.Action](id)
+		return tried(action.TryRun(), action.Size()), nil
+	})
 }
 
 // Submit starts an action.

@@ -68,8 +68,11 @@ func reportOf(err error) *report {
 			}
 		}
 	}
-	if errors.Is(err, rdma.ErrChanged) {
+	switch {
+	case errors.Is(err, rdma.ErrChanged):
 		whole.Kind = "changed"
+	case errors.Is(err, fault.ErrNoBackend):
+		whole.Kind = "no backend"
 	}
 	return whole
 }

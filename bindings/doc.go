@@ -8,7 +8,8 @@
 //   - An error's text is a JSON report, from which Python makes an exception.
 //   - Go's objects are known to Python by number, until [Free].
 //   - A call keeps the GIL, so it must not wait. One that starts an operation takes a ticket
-//     that Python has chosen and a timeout in seconds, and returns the ticket's state.
+//     that Python has chosen and a timeout in seconds, and returns the ticket's state, with
+//     the operation's size in the bits above.
 //
 // The functions of hot.go are called from C alone, and return no error.
 package bindings

@@ -5,23 +5,27 @@ import (
 	"monarch_rdma/pkg/rdma"
 )
 
-// Try returns 1 if it has done a small read, or else write, at once. After 0, [Transfer] says
-// what is wrong. For onHeap, see [rdma.Manager.TryOnHeap].
+// Try does a small read, or else write, at once, and returns what [tried] does. After 0, [Transfer]
+// says what is wrong. For onHeap, see [rdma.Manager.TryOnHeap].
 func Try(read, onHeap bool, handle, handleSize, address, size int64) int64 {
 	var metAgain error
 	defer panics.Catch(&metAgain)
 	var b rdma.Buffer
+	var done bool
 	switch local := memory(address, size); {
 	case b.UnmarshalBinary(memory(handle, handleSize)) != nil:
-		return 0
 	case onHeap:
-		return flag(manager.TryOnHeap(read, local, &b))
+		done = manager.TryOnHeap(read, local, &b)
 	case read:
-		return flag(manager.TryRead(local, b))
+		done = manager.TryRead(local, b)
 	default:
-		return flag(manager.TryWrite(b, local))
+		done = manager.TryWrite(b, local)
 	}
+	return tried(done, min(size, int64(b.Size())))
 }
+
+// tried returns one more than the bytes of an operation that has been done at once, and otherwise 0.
+func tried(done bool, bytes int64) int64 { return flag(done) * (bytes + 1) }
 
 // NewAction returns an empty action.
 func NewAction() int64 { return objects.add(manager.NewAction()) }

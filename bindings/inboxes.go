@@ -1,9 +1,11 @@
 package bindings
 
 import (
+	"cmp"
 	"sync"
 	"time"
 
+	"monarch_rdma/internal/fault"
 	"monarch_rdma/pkg/rdma"
 )
 
@@ -77,6 +79,21 @@ func TakeMessage(id int64) (string, error) {
 			return nil, nil
 		}
 		return map[string]any{"message": append([]byte{}, r.message...), "error": reportOf(r.err)}, nil
+	})
+}
+
+// CancelReceive ends a receive with no message, unless it has ended.
+func CancelReceive(id int64) (int64, error) {
+	return nothing(func() error {
+		r := object[*receive](id)
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		if !r.ended {
+			r.ended = true
+			r.err = cmp.Or(r.waiting.Err(), fault.Errorf(fault.Cancelled, "receive on %s: cancelled", r.inbox.Owner()))
+			r.waiting.Cancel()
+		}
+		return nil
 	})
 }
 

@@ -72,3 +72,8 @@ func IbverbsAvailable() (int64, error) {
 
 // Stats returns [rdma.Stats].
 func Stats() (string, error) { return document(func() (any, error) { return manager.Stats(), nil }) }
+
+// InFlight returns a list of [rdma.Activity].
+func InFlight() (string, error) {
+	return document(func() (any, error) { return append([]rdma.Activity{}, manager.InFlight()...), nil })
+}

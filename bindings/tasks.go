@@ -4,6 +4,7 @@ import (
 	"sync"
 	"time"
 
+	"monarch_rdma/internal/fault"
 	"monarch_rdma/internal/latch"
 	"monarch_rdma/internal/panics"
 )
@@ -23,6 +24,8 @@ func (t *task) Glance() bool         { return t.Ended() }
 func (t *task) Err() error           { return t.err }
 func (t *task) Transports() []string { return nil }
 
+func (t *task) Progress() (done, total int64) { return 0, 0 }
+
 func (t *task) Poll(limit time.Duration) bool {
 	t.ended.Wait(limit)
 	return t.Ended()
@@ -39,9 +42,15 @@ func (t *task) AfterEnd(f func()) {
 	}
 }
 
-func (t *task) end() {
+// end does nothing after the first time.
+func (t *task) end(err error) {
 	t.mu.Lock()
+	if t.Ended() {
+		t.mu.Unlock()
+		return
+	}
 	afterEnd := t.afterEnd
+	t.err = err
 	t.ended.Set()
 	t.mu.Unlock()
 	if afterEnd != nil {
@@ -54,24 +63,30 @@ func inBackground(ticket int64, f func() (any, error)) (int64, error) {
 	return startValued(ticket, func() (*task, error) {
 		t := new(task)
 		go func() {
-			defer t.end()
-			defer panics.Catch(&t.err)
-			t.value, t.err = f()
+			var err error
+			defer func() { t.end(err) }()
+			defer panics.Catch(&err)
+			t.value, err = f()
 		}()
 		return t, nil
 	}, func(t *task) any { return t.value })
 }
 
+// promise is a task with no work in Go, so it can end at any time.
+type promise struct{ *task }
+
+func (p promise) Cancel() { p.end(fault.ErrCancelled) }
+
 // Promise issues a ticket that Python ends itself, by [Resolve].
 func Promise(ticket int64, timeout float64) (int64, error) { //nolint:revive // gopy needs every parameter named
-	return start(ticket, func() (*task, error) { return new(task), nil })
+	return start(ticket, func() (promise, error) { return promise{new(task)}, nil })
 }
 
 // Resolve ends a [Promise].
 func Resolve(ticket int64) (int64, error) {
 	return nothing(func() error {
 		if t := tickets.get(ticket); t != nil {
-			t.operation.(*task).end()
+			t.operation.(promise).end(nil)
 		}
 		return nil
 	})

@@ -14,6 +14,10 @@ const (
 	ended // with an [Outcome]
 )
 
+// withSize adds to a state how many bytes its operation moves, as the call that starts one
+// returns it. So Python needs no Outcome to know the progress of a plain success.
+func withSize(state, bytes int64) int64 { return bytes<<2 | state }
+
 // operation is what a ticket stands for: an [rdma.Transfer], or a task.
 type operation interface {
 	Ended() bool
@@ -22,6 +26,7 @@ type operation interface {
 	Glance() bool
 	AfterEnd(func())
 	Transports() []string
+	Progress() (done, total int64)
 }
 
 // tickets holds the operations whose end Python has not published. Several of its threads
@@ -59,11 +64,12 @@ func (t *ticket) state() int64 {
 	return succeeded
 }
 
-// issue files an operation that has just been started, and returns its state.
+// issue files an operation that has just been started, and returns its state [withSize].
 func issue(id int64, o operation, value func() any) int64 {
+	_, size := o.Progress()
 	isWatched := watched.take(id)
 	if value == nil && !isWatched && o.Ended() && o.Err() == nil {
-		return succeeded
+		return withSize(succeeded, size)
 	}
 	t := &ticket{operation: o, value: value, watched: isWatched}
 	state := t.state()
@@ -79,7 +85,7 @@ func issue(id int64, o operation, value func() any) int64 {
 			}
 		})
 	}
-	return state
+	return withSize(state, size)
 }
 
 // start is the body of a call that starts an operation with no value.
@@ -124,7 +130,7 @@ func attend(id int64, wait func(operation)) (state int64) {
 	return pending
 }
 
-// Outcome returns an ended ticket's error, value and routes; or null once it has been forgotten.
+// Outcome returns an ended ticket's error, value, routes and progress; or null once it has been forgotten.
 func Outcome(id int64) (string, error) {
 	return document(func() (any, error) {
 		t := tickets.get(id)
@@ -135,11 +141,41 @@ func Outcome(id int64) (string, error) {
 			Error      *report  `json:"error"`
 			Value      any      `json:"value"`
 			Transports []string `json:"transports"`
+			Progress   [2]int64 `json:"progress"`
 		}{Error: reportOf(t.Err()), Transports: t.Transports()}
+		outcome.Progress[0], outcome.Progress[1] = t.Progress()
 		if t.Err() == nil && t.value != nil {
 			outcome.Value = t.value()
 		}
 		return outcome, nil
+	})
+}
+
+// Progress returns the bytes that a ticket's transfer has moved, and of how many. It is null for
+// a promise, and for a ticket that has succeeded or been forgotten.
+func Progress(id int64) (string, error) {
+	return document(func() (any, error) {
+		t := tickets.get(id)
+		if t == nil {
+			return nil, nil
+		}
+		if _, isPromise := t.operation.(promise); isPromise {
+			return nil, nil
+		}
+		done, total := t.Progress()
+		return [2]int64{done, total}, nil
+	})
+}
+
+// Cancel hurries the end of a ticket's transfer or promise, if it has not ended.
+func Cancel(id int64) (int64, error) {
+	return nothing(func() error {
+		if t := tickets.get(id); t != nil {
+			if c, ok := t.operation.(interface{ Cancel() }); ok {
+				panics.Go(c.Cancel) // which may wait for a device
+			}
+		}
+		return nil
 	})
 }
 

@@ -99,6 +99,7 @@ static PyObject *bind(PyObject *module, PyObject *function) {
 // thread wherever that tries to take the GIL back.
 
 enum { SUCCEEDED, PENDING, ENDED }; // the states of a ticket: see bindings/tickets.go
+enum { STATE_BITS = 2 };            // above which the call that starts an operation gives its size
 
 static double now(void) {
   struct timespec t;
@@ -224,6 +225,7 @@ static PyObject *in_python(void *self, PyObject *method, PyObject *const *args, 
 typedef struct {
   PyObject_HEAD
   long long ticket; // zero once it has ended
+  long long size;
   PyObject *value, *error, *memory, *then;
 } Future;
 
@@ -300,6 +302,7 @@ static PyType_Spec future_spec = {
         {Py_tp_dealloc, future_free}, {Py_tp_traverse, future_traverse}, {Py_tp_clear, future_clear},
         {Py_tp_members, (PyMemberDef[]){
             {"_ticket", T_LONGLONG, offsetof(Future, ticket)},
+            {"_size", T_LONGLONG, offsetof(Future, size)},
             {"_value", T_OBJECT, offsetof(Future, value), READONLY},
             {"_error", T_OBJECT, offsetof(Future, error), READONLY},
             {"_memory", T_OBJECT, offsetof(Future, memory)},
@@ -332,17 +335,22 @@ static bool has_usual_arguments(PyObject *const *args, Py_ssize_t count, PyObjec
          (PyFloat_CheckExact(args[1]) || PyLong_CheckExact(args[1])) && (PyFloat_AsDouble(args[1]) > 0 || declined());
 }
 
-static PyObject *ended_future(void) { return PyType_GenericAlloc((PyTypeObject *)known.future, 0); }
+static PyObject *ended_future(long long size) {
+  PyObject *future = PyType_GenericAlloc((PyTypeObject *)known.future, 0);
+  if (future) ((Future *)future)->size = size;
+  return future;
+}
 
 // start does as _transfer in _buffer.py. It returns NULL with no error set if Go has refused, and nothing has started.
 static PyObject *start(bool read, char *handle, Py_ssize_t size, PyObject *tensor, Tensor *t, double timeout) {
   int collecting = PyGC_Disable(); // a finalizer could move the tensor
-  Future *future = keep_storage(tensor, &t->at) ? (Future *)ended_future() : NULL;
+  Future *future = keep_storage(tensor, &t->at) ? (Future *)ended_future(0) : NULL;
   PyObject *key = future ? PyIter_Next(known.tickets) : NULL;
   long long ticket = key ? PyLong_AsLongLong(key) : 0, state = PENDING;
   if (key && !PyDict_SetItem(known.pending, key, (PyObject *)future)) {
     future->ticket = ticket, future->memory = Py_NewRef(t->at.keeper);
     state = go.Transfer(ticket, timeout, read, (int64_t)handle, size, t->at.address, t->at.size, 0, -1, 0);
+    future->size = state >> STATE_BITS, state &= (1 << STATE_BITS) - 1;
   }
   if (PyErr_Occurred()) {
     declined();
@@ -371,9 +379,10 @@ static PyObject *transfer(PyObject *buffer, bool read, PyObject *const *args, Py
   bool on_heap = is_on_heap(args[0], &t);
   if ((!on_heap && PyErr_Occurred()) || !handle_of(buffer, &handle, &size)) return NULL;
   // A small copy on this host is made at once. The GIL is held until its end, so the tensor needs no guard.
-  if (go.Try(read, on_heap, (int64_t)handle, size, t.at.address, t.at.size)) {
+  long long tried = go.Try(read, on_heap, (int64_t)handle, size, t.at.address, t.at.size);
+  if (tried) {
     if (read) mark_written(&t);
-    return ended_future();
+    return ended_future(tried - 1);
   }
   double timeout = keys ? PyFloat_AsDouble(args[1]) : 60;
   if (!go.listening || !known.guard || known.naming_allocations || timeout > 1e9) return NULL;

@@ -75,6 +75,14 @@ func (b *Batch) group(client *Client) *group {
 // Empty reports whether nothing has been added.
 func (b Batch) Empty() bool { return len(b.groups) == 0 }
 
+// Size returns that of its words together.
+func (b Batch) Size() (size int64) {
+	for i := range b.groups {
+		size += int64(len(b.groups[i].ops)) * counter.WordSize
+	}
+	return size
+}
+
 // Snapshot returns a batch that later additions to this one do not change. It can only be run.
 func (b Batch) Snapshot() Batch { return Batch{groups: slices.Clone(b.groups)} }
 

@@ -109,7 +109,9 @@ func (r run) inBackground(ops []Op) {
 // settle stores an atomic's old value, or records its failure.
 func (r run) settle(op *Op, over wire.Routes, old int64, err error) {
 	if err == nil && op.Old != nil {
-		err = counter.Store(op.Old, op.GPU, old)
+		if err = counter.Store(op.Old, op.GPU, old); err == nil {
+			r.transfer.Progress().Done.Add(counter.WordSize)
+		}
 	}
 	if err == nil {
 		r.transfer.Count(over, 1, counter.WordSize)

@@ -180,21 +180,3 @@ func (r *Request) connect(ctx context.Context, backoff *link.Backoff) (err error
 	r.assign(s)
 	return nil
 }
-
-// maxWait bounds what a wait costs its owner if the holder is frozen, or if the owner is too old to hear a cancel.
-const maxWait = time.Minute
-
-// Wait returns a remote counter's value once it is at least atLeast. patience
-// says when the owner need wait no longer, as ctx will have ended.
-func Wait(ctx context.Context, peer *link.Peer, counter wire.Range, atLeast int64, patience time.Duration) (int64, error) {
-	request := (&wire.Wait{Counter: counter, AtLeast: atLeast, Nanoseconds: int64(min(patience, maxWait))}).Append(nil)
-	for {
-		reply, err := peer.Call(ctx, wire.WaitMethod, request)
-		if err != nil {
-			return 0, err
-		}
-		if len(reply) > 0 {
-			return wire.ParseValue(reply)
-		}
-	}
-}

@@ -3,6 +3,7 @@
 package fault
 
 import (
+	"context"
 	"errors"
 	"fmt"
 )
@@ -14,6 +15,7 @@ type Kind string
 const (
 	Invalid     Kind = "invalid"     // the caller's arguments are wrong
 	Timeout     Kind = "timeout"     // the operation's time ran out
+	Cancelled   Kind = "cancelled"   // the caller has given the operation up
 	Unreachable Kind = "unreachable" // the owner is gone or out of reach
 	Dropped     Kind = "dropped"     // the owner no longer serves the buffer
 	Unavailable Kind = "unavailable" // a route cannot carry this; another one may
@@ -45,3 +47,15 @@ func KindOf(err error) Kind {
 
 // ErrClosed ends whatever a manager was doing when it was closed.
 var ErrClosed = Errorf(Failed, "the manager is closed")
+
+// ErrCancelled ends an operation that has been cancelled. It is also a [context.Canceled].
+var ErrCancelled error = &classified{cancelled{}, Cancelled}
+
+type cancelled struct{}
+
+func (cancelled) Error() string { return "cancelled" }
+func (cancelled) Unwrap() error { return context.Canceled }
+
+// ErrNoBackend refuses to expose memory in a process that has no transport between hosts.
+var ErrNoBackend = Errorf(Unavailable, "RDMA is not available: there is no ibverbs device in use, and the TCP fallback is off. "+
+	"To allow it, call monarch_rdma.configure(rdma_allow_tcp_fallback=True)")

@@ -53,6 +53,7 @@ type Listener struct {
 	handshakes list.List // of *Stream, oldest first
 	fenced     map[wire.HolderID]map[*Stream]chan struct{}
 	bans       bans
+	serving    map[*Stream]wire.Service
 }
 
 // Listen opens a listener under a new identity, and starts serving.
@@ -62,6 +63,7 @@ func Listen(b Binding, services map[wire.Service]Service) (*Listener, error) {
 		services: services,
 		budget:   newBudget(),
 		fenced:   map[wire.HolderID]map[*Stream]chan struct{}{},
+		serving:  map[*Stream]wire.Service{},
 	}
 	l.owner.Instance, l.identity = newIdentity()
 	l.alias = l.owner.Instance.Alias()
@@ -161,8 +163,31 @@ func (l *Listener) serve(s *Stream) {
 	}
 	// A stream that there is no room for is still welcomed: a holder would take a refusal as final.
 	if _, err := s.Write(welcome.Append(nil)); err == nil && welcome.Verdict == wire.Accepted && l.budget.admit(s, service.Eviction) {
+		defer l.list(s, hello.Service)()
 		service.Serve(s)
 	}
+}
+
+func (l *Listener) list(s *Stream, service wire.Service) (remove func()) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.serving[s] = service
+	return func() {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		delete(l.serving, s)
+	}
+}
+
+// Callers returns, for each holder, the service of each stream that it has open.
+func (l *Listener) Callers() map[wire.HolderID][]wire.Service {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	callers := map[wire.HolderID][]wire.Service{}
+	for s, service := range l.serving {
+		callers[s.Holder] = append(callers[s.Holder], service)
+	}
+	return callers
 }
 
 func (l *Listener) awaitHello(s *Stream) (wire.Hello, error) {

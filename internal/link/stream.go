@@ -5,6 +5,7 @@ package link
 
 import (
 	"io"
+	"strconv"
 	"time"
 
 	"monarch_rdma/internal/fd"
@@ -48,6 +49,26 @@ func newStream(s *sock.Socket, unix bool) *Stream {
 
 func (s *Stream) Read(p []byte) (int, error)  { return s.over.Read(p) }
 func (s *Stream) Write(p []byte) (int, error) { return s.over.Write(p) }
+
+// Caller names, on the owner's end, the process that has dialled: by its pid on this host, and otherwise by its address.
+func (s *Stream) Caller() string {
+	if s.Unix {
+		if pid, _, err := s.Credentials(); err == nil {
+			return ProcessName(pid)
+		}
+	} else if address, err := s.Remote(); err == nil {
+		return address.String()
+	}
+	return "a process that has hung up"
+}
+
+// ProcessName is for a pid from a unix socket's credentials.
+func ProcessName(pid int) string {
+	if pid == 0 {
+		return "a process in another pid namespace"
+	}
+	return "pid " + strconv.Itoa(pid)
+}
 
 // Plain reports whether the bytes go straight through the socket.
 func (s *Stream) Plain() bool { return s.over == carrier(s.Socket) }

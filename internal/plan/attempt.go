@@ -36,13 +36,9 @@ func (r *Run) launch(g group, c route.Choice, retries int, chosen wire.Routes, c
 	job.Kind, job.Offers, job.Size, job.Retries = g.kind, g.offers, g.size, retries
 	job.Ops = g.routes.Adapt(c, chosen, g.kind, g.ops)
 	job.Observer, job.Progress = a, &r.transfer.Progress().Done
-	r.Tracker.watch(job)
+	r.transfer.Progress().Take(chosen)
 	if cause := r.transfer.Join(a); cause != nil {
 		r.transfer.Release(r.failAll(g, cause)...)
-		return
-	}
-	if r.Tracker != nil && !r.Tracker.onCancel(job.Ops, func() { a.Abort(errInterrupted) }) {
-		job.Abort(errInterrupted)
 		return
 	}
 	conn.Start(job)
@@ -101,12 +97,11 @@ func (a *attempt) count(failed map[*transport.Op]transport.Failure) {
 }
 
 // recover sends on what is left of each failed operation: over a new connection if this one was
-// lost or interrupted, or over the next route if this one could not carry it. It returns the
+// lost, or over the next route if this one could not carry it. It returns the
 // failures that are final.
 func (a *attempt) recover(failed map[*transport.Op]transport.Failure) (failures []fault.Failure) {
 	r := a.run
 	again, elsewhere := group{groupKey: a.key}, group{groupKey: a.key}
-	retries := a.job.Retries
 	var unavailable error
 	described := map[error]fault.Failure{}
 	for i := range a.job.Ops {
@@ -117,28 +112,23 @@ func (a *attempt) recover(failed map[*transport.Op]transport.Failure) (failures 
 		case f.Err == nil:
 			continue
 		case a.job.Rider.InDoubt(): // without it, the write might land again after it
-		case errors.Is(f.Err, errInterrupted):
-			next = &again
 		case errors.Is(f.Err, transport.ErrAgain):
-			next, retries = &again, a.job.Retries+1
+			next = &again
 		case fault.KindOf(f.Err) == fault.Unavailable:
 			next, unavailable = &elsewhere, f.Err
 		}
 		if next == nil {
-			failure := a.describe(op.Index, f.Err, described)
-			failures = append(failures, failure)
-			r.Tracker.settle(op.Index, op.Remote.Size, failure.Err)
+			failures = append(failures, a.describe(op.Index, f.Err, described))
 			continue
 		}
 		rest := op.After(f.Moved)
 		next.add(&rest)
-		if f.Moved > 0 {
-			r.Tracker.settle(op.Index, f.Moved, nil)
-		}
 	}
-	failures = append(failures, r.resume(again, a.choice, retries)...)
+	if len(again.ops) > 0 {
+		r.dispatch(again, a.choice, a.job.Retries+1)
+	}
 	if unavailable != nil {
-		failures = append(failures, r.resume(elsewhere, a.choice.Without(a.route, unavailable), 0)...)
+		r.dispatch(elsewhere, a.choice.Without(a.route, unavailable), 0)
 	}
 	return failures
 }

@@ -37,7 +37,6 @@ type groupKey struct {
 type stagedTensor struct {
 	owner *Owner
 	gpus  transport.GPUs
-	size  uint64
 	job   stage.Job
 }
 
@@ -46,7 +45,7 @@ func (b *Batch) Add(owner *Owner, block *Bound) {
 	b.size += block.size()
 	if block.strides != nil && block.ranges == nil {
 		job := stage.Job{Kind: block.kind, Plan: *block.strides, Op: block.op, Offers: block.offers, GPU: block.gpu}
-		b.staged = append(b.staged, stagedTensor{owner, block.gpus(), block.size(), job})
+		b.staged = append(b.staged, stagedTensor{owner, block.gpus(), job})
 		return
 	}
 	switch key := owner.keyOf(block); {
@@ -105,6 +104,9 @@ func (g *group) addAll(ops []transport.Op) {
 		g.size += ops[i].Remote.Size
 	}
 }
+
+// Size returns how many bytes it moves.
+func (b *Batch) Size() int64 { return int64(b.size) }
 
 // Snapshot returns a batch that later additions to this one do not change. It can only be run.
 func (b *Batch) Snapshot() Batch {

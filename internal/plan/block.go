@@ -3,8 +3,7 @@
 // A plan is a list of [Block]s, which describe local memory and name no owner. Any of them
 // can be bound to any [Source] and put in a [Batch], and the same blocks again to others. A
 // [Run] starts a batch within a transfer: it finds routes, resumes what a lost connection has
-// left undone, and counts bytes. With a [Tracker], each block reports its own end and can be
-// cancelled alone.
+// left undone, and counts bytes.
 //
 // The one shortcut is [Owner.Try], which makes a small copy on this host without a transfer.
 package plan
@@ -21,7 +20,7 @@ import (
 
 // Block is local memory that is filled from a source, or written to one.
 type Block struct {
-	Index   int // names it in failures and to a Tracker, so it is unique within a transfer
+	Index   int // names it in failures, so it is unique within a transfer
 	Kind    wire.Kind
 	Memory  []byte
 	Backing *transport.Backing // the allocation that Memory lies in, if that is known
@@ -86,6 +85,9 @@ func (b *Bound) bindTensor(local, remote *Layout) (err error) {
 	}
 	return err
 }
+
+// Kind says whether it reads or writes.
+func (b *Bound) Kind() wire.Kind { return b.kind }
 
 // size returns how many bytes it moves.
 func (b *Bound) size() uint64 {

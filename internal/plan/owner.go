@@ -71,10 +71,12 @@ func (o *Owner) move(ctx context.Context, kind wire.Kind, offers wire.Routes, re
 	if err == nil {
 		var batch Batch
 		batch.group(o.keyOf(&Bound{op: ops[0], kind: kind, offers: offers, gpu: remote})).addAll(ops)
-		batch.size = batch.first.size
 		step.run.Start(&step.Transfer, &batch, o.Routes.Router.Allowed())
 		step.Detach()
 		err = step.Wait(ctx)
+		if larger := transfer.From(ctx); larger != nil {
+			larger.Progress().Take(step.Progress().Taken())
+		}
 	}
 	if err == nil {
 		return nil

@@ -4,11 +4,9 @@ import (
 	"context"
 	"log/slog"
 	"math/rand/v2"
-	"sync"
 	"testing"
 	"time"
 
-	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"monarch_rdma/internal/link"
@@ -31,15 +29,12 @@ type rig struct {
 	listener *link.Listener
 	byHand   chan *transport.Job
 	dialling func(context.Context) error // if not nil, it precedes each dial
-
-	mu    sync.Mutex
-	ended map[int]error // what the tracker has reported
 }
 
 const routes = wire.Memory | wire.TCP
 
 func newRig(t *testing.T) *rig {
-	r := &rig{t: t, regions: region.NewTable(), byHand: make(chan *transport.Job, 8), ended: map[int]error{}}
+	r := &rig{t: t, regions: region.NewTable(), byHand: make(chan *transport.Job, 8)}
 	server := tcp.NewServer(r.regions, wire.TCP, func() bool { return true }, nil)
 	r.regions.Export(server)
 	var err error
@@ -111,20 +106,11 @@ func (r *rig) addRead(b *Batch, index, size int, offers wire.Routes) (local, rem
 	return local, remote
 }
 
-func (r *rig) newTracker() *Tracker {
-	clear(r.ended)
-	return NewTracker(func(index int, err error) {
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		assert.NotContains(r.t, r.ended, index, "a block ended twice")
-		r.ended[index] = err
-	})
-}
-
-func (r *rig) start(b *Batch, tracker *Tracker) *transfer.Transfer {
+func (r *rig) start(b *Batch) *transfer.Transfer {
 	x := new(transfer.Transfer)
 	require.NoError(r.t, r.transfers.Begin(x, 2, 30*time.Second))
-	(&Run{Tracker: tracker}).Start(x, b, routes)
+	x.Progress().Expect(b.Size())
+	new(Run).Start(x, b, routes)
 	x.Detach()
 	return x
 }

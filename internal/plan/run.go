@@ -14,8 +14,6 @@ import (
 
 // Run is one run of a batch. The zero value is ready to start, once.
 type Run struct {
-	// Tracker, if not nil, follows each block. It has to be set before Start.
-	Tracker *Tracker
 	// Rider, if not nil, is offered to the route of a batch that [Batch.OnlyWritesTo] its owner.
 	Rider *transport.Rider
 
@@ -28,8 +26,6 @@ type Run struct {
 // fail and nothing is sent. The caller has a hold on t, and may change the batch afterwards.
 func (r *Run) Start(t *transfer.Transfer, b *Batch, allowed wire.Routes) {
 	r.transfer = t
-	t.Progress().Total.Add(int64(b.size))
-	r.Tracker.expect(b)
 	if len(b.first.ops) > 0 {
 		r.begin(b.first, allowed)
 	}
@@ -58,8 +54,6 @@ func (r *Run) dispatch(g group, c route.Choice, retries int) {
 		return
 	}
 	r.transfer.Spawn(func(ctx context.Context) []fault.Failure {
-		ctx, stop := r.Tracker.interruptible(ctx, g.ops...)
-		defer stop()
 		err := context.Cause(ctx)
 		if err == nil {
 			var chosen wire.Routes
@@ -69,32 +63,16 @@ func (r *Run) dispatch(g group, c route.Choice, retries int) {
 				return nil
 			}
 		}
-		if errors.Is(err, errInterrupted) {
-			return r.resume(g, c, retries)
-		}
 		return r.failAll(g, err)
 	})
 }
 
-// resume dispatches a group again, less its blocks that have been cancelled, whose failures it returns.
-func (r *Run) resume(g group, c route.Choice, retries int) []fault.Failure {
-	g, cancelled := r.Tracker.split(g)
-	if len(g.ops) > 0 {
-		r.dispatch(g, c, retries)
-	}
-	return r.failAll(cancelled, context.Canceled)
-}
-
 // failAll ends operations that are on no route.
 func (r *Run) failAll(g group, err error) (failures []fault.Failure) {
-	if len(g.ops) == 0 {
-		return nil
-	}
 	failure := r.transfer.Failure(0, g.kind.String(), g.routes.Peer.Owner, err)
 	for i := range g.ops {
 		failure.Index = g.ops[i].Index
 		failures = append(failures, failure)
-		r.Tracker.settle(failure.Index, g.ops[i].Remote.Size, failure.Err)
 	}
 	return failures
 }
@@ -105,20 +83,10 @@ func (r *Run) stage(s *stagedTensor) {
 		s.owner.Routes.Router.NoteStaging(s.job.Kind, func() string { return "its contiguous runs are too short to go directly" })
 	}
 	r.transfer.Spawn(func(ctx context.Context) []fault.Failure {
-		ctx, stop := r.Tracker.interruptible(ctx, s.job.Op)
-		defer stop()
-		index := s.job.Op.Index
-		err := s.owner.stages.Run(ctx, &s.job, &r.transfer.Progress().Done)
-		if err == nil {
-			r.Tracker.settle(index, s.size, nil)
-			return nil
+		if err := s.owner.stages.Run(ctx, &s.job, &r.transfer.Progress().Done); err != nil {
+			return []fault.Failure{r.stagingFailure(s.job.Op.Index, s.job.Kind, s.owner, err)}
 		}
-		if errors.Is(err, errInterrupted) {
-			err = context.Canceled
-		}
-		failure := r.stagingFailure(index, s.job.Kind, s.owner, err)
-		r.Tracker.settle(index, s.size, failure.Err)
-		return []fault.Failure{failure}
+		return nil
 	})
 }
 

@@ -4,9 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
-	"math/rand/v2"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -19,7 +17,8 @@ import (
 
 func requireProgress(t *testing.T, x *transfer.Transfer, done, total int) {
 	t.Helper()
-	require.EqualValues(t, []int64{int64(done), int64(total)}, []int64{x.Progress().Done.Load(), x.Progress().Total.Load()})
+	gotDone, gotTotal := x.Progress().Bytes()
+	require.Equal(t, []int64{int64(done), int64(total)}, []int64{gotDone, gotTotal})
 }
 
 func TestBlocksCanBeBoundToAnyOwners(t *testing.T) {
@@ -36,7 +35,7 @@ func TestBlocksCanBeBoundToAnyOwners(t *testing.T) {
 			rigs[owner].add(&batch, blocks[i], Source{Buffer: buffer})
 			want = append(want, data)
 		}
-		x := rigs[0].start(&batch, nil)
+		x := rigs[0].start(&batch)
 		require.NoError(t, x.Wait(t.Context()))
 		requireProgress(t, x, 400, 400)
 		for i := range blocks {
@@ -51,12 +50,12 @@ func TestSnapshotLacksLaterBlocks(t *testing.T) {
 	early, want := r.addRead(&batch, 0, 10, wire.TCP)
 	snapshot := batch.Snapshot()
 	late, _ := r.addRead(&batch, 1, 10, wire.TCP)
-	require.NoError(t, r.start(&snapshot, nil).Wait(t.Context()))
+	require.NoError(t, r.start(&snapshot).Wait(t.Context()))
 	assert.Equal(t, want, early)
 	assert.Equal(t, make([]byte, 10), late)
 }
 
-func TestEveryKindOfBlockEndsOnceAndCountsItsBytes(t *testing.T) {
+func TestEveryKindOfBlockCountsItsBytes(t *testing.T) {
 	r := newRig(t)
 	var batch Batch
 	r.addRead(&batch, 0, 3<<20, wire.TCP)
@@ -76,9 +75,8 @@ func TestEveryKindOfBlockEndsOnceAndCountsItsBytes(t *testing.T) {
 		defer func() { assert.True(t, bytes.Equal(want, local), "block %d", index) }()
 	}
 	require.Len(t, batch.staged, 1)
-	x := r.start(&batch, r.newTracker())
+	x := r.start(&batch)
 	require.NoError(t, x.Wait(t.Context()))
-	assert.Equal(t, map[int]error{0: nil, 1: nil, 2: nil, 3: nil}, r.ended)
 	requireProgress(t, x, total, total)
 }
 
@@ -97,30 +95,27 @@ func offsets(l *Layout) []int64 {
 	return all
 }
 
-func TestBlockEndsBeforeTheOthersOfItsJob(t *testing.T) {
+func TestFailureNamesOnlyItsBlock(t *testing.T) {
 	r := newRig(t)
 	var batch Batch
 	r.addRead(&batch, 0, 100, wire.Memory)
 	r.addRead(&batch, 1, 100, wire.Memory)
-	x := r.start(&batch, r.newTracker())
+	x := r.start(&batch)
 	job := r.nextJob()
 	r.carry(job, 60, nil)
-	require.Empty(t, r.ended)
 	r.carry(job, 40, nil)
-	require.Equal(t, map[int]error{0: nil}, r.ended)
 	requireProgress(t, x, 100, 200)
 
 	r.carry(job, 100, fault.Dropped)
 	failure, _ := errors.AsType[fault.Failure](x.Wait(t.Context()))
 	assert.Equal(t, fault.Failure{Index: 1, Operation: "read", Owner: r.listener.Owner().String(), Transport: "memory", Err: fault.Dropped}, failure)
-	assert.Equal(t, map[int]error{0: nil, 1: fault.Dropped}, r.ended)
 }
 
 func TestLostConnectionResumesAtTheFirstGap(t *testing.T) {
 	r := newRig(t)
 	var batch Batch
 	local, remote := r.addRead(&batch, 0, 100, wire.Memory)
-	x := r.start(&batch, r.newTracker())
+	x := r.start(&batch)
 	job := r.nextJob()
 	r.carry(job, 30, nil)
 	gap := cut(job, 30)
@@ -132,11 +127,9 @@ func TestLostConnectionResumesAtTheFirstGap(t *testing.T) {
 	require.EqualValues(t, 70, job.Size)
 	require.Equal(t, 1, job.Retries)
 	requireProgress(t, x, 30, 100)
-	require.Empty(t, r.ended)
 	r.carry(job, 70, nil)
 	require.NoError(t, x.Wait(t.Context()))
 	assert.Equal(t, remote, local)
-	assert.Equal(t, map[int]error{0: nil}, r.ended)
 	requireProgress(t, x, 100, 100)
 }
 
@@ -145,7 +138,7 @@ func TestWhatARouteCannotCarryGoesByTheNext(t *testing.T) {
 		r := newRig(t)
 		var batch Batch
 		local, remote := r.addRead(&batch, 0, 100, offers)
-		x := r.start(&batch, nil)
+		x := r.start(&batch)
 		job := r.nextJob()
 		r.carry(job, 30, nil)
 		r.carry(job, 70, fault.Errorf(fault.Unavailable, "not these pages"))
@@ -164,7 +157,7 @@ func TestAbortedTransferSendsNothing(t *testing.T) {
 	r := newRig(t)
 	var batch Batch
 	r.addRead(&batch, 0, 100, wire.Memory)
-	connecting := r.start(&batch, nil)
+	connecting := r.start(&batch)
 	r.carry(r.nextJob(), 100, nil)
 	require.NoError(t, connecting.Wait(t.Context()))
 	local, _ := r.addRead(&batch, 1, 100, wire.TCP)
@@ -172,38 +165,30 @@ func TestAbortedTransferSendsNothing(t *testing.T) {
 	x := new(transfer.Transfer)
 	require.NoError(t, r.transfers.Begin(x, 2, transfer.NoTimeout))
 	x.Abort(fault.Timeout)
-	(&Run{Tracker: r.newTracker()}).Start(x, &batch, routes)
+	new(Run).Start(x, &batch, routes)
 	require.Empty(t, r.byHand)
 	x.Detach()
 	require.ErrorIs(t, x.Wait(t.Context()), fault.Timeout)
-	assert.Equal(t, map[int]error{0: fault.Timeout, 1: fault.Timeout}, r.ended)
 	assert.Equal(t, make([]byte, 100), local)
 }
 
-func TestCancelledBlockEndsOnceItsMemoryIsFreeAndTheOthersGoOn(t *testing.T) {
+func TestCancelledTransferEndsOnlyOnceItsMemoryIsFree(t *testing.T) {
 	r := newRig(t)
 	var batch Batch
 	r.addRead(&batch, 0, 100, wire.Memory)
-	local, remote := r.addRead(&batch, 1, 100, wire.Memory)
-	tracker := r.newTracker()
-	x := r.start(&batch, tracker)
+	x := r.start(&batch)
 	job := r.nextJob()
+	r.carry(job, 30, nil)
 	inFlight := cut(job, 50)
-	tracker.Cancel(0)
-	require.Empty(t, r.ended)
+	x.Cancel()
+	require.False(t, x.Ended())
 	job.Settle(inFlight)
-	require.Equal(t, map[int]error{0: context.Canceled}, r.ended)
-
-	job = r.nextJob()
-	require.Len(t, job.Ops, 1)
-	require.Zero(t, job.Retries)
-	r.carry(job, 100, nil)
-	require.ErrorIs(t, x.Wait(t.Context()), context.Canceled)
-	assert.Equal(t, map[int]error{0: context.Canceled, 1: nil}, r.ended)
-	assert.Equal(t, remote, local)
+	require.ErrorIs(t, x.Err(), context.Canceled)
+	assert.ErrorContains(t, x.Err(), "over memory: cancelled at 30 of 100 bytes")
+	requireProgress(t, x, 80, 100)
 }
 
-func TestBlockCanBeCancelledWhileItsRouteConnects(t *testing.T) {
+func TestTransferCanBeCancelledWhileItsRouteConnects(t *testing.T) {
 	r, dialling := newRig(t), make(chan struct{})
 	r.dialling = func(ctx context.Context) error {
 		close(dialling)
@@ -212,57 +197,8 @@ func TestBlockCanBeCancelledWhileItsRouteConnects(t *testing.T) {
 	}
 	var batch Batch
 	r.addRead(&batch, 0, 100, wire.TCP)
-	tracker := r.newTracker()
-	x := r.start(&batch, tracker)
+	x := r.start(&batch)
 	<-dialling
-	tracker.Cancel(0)
-	assert.ErrorIs(t, x.Wait(t.Context()), context.Canceled)
-	assert.Equal(t, map[int]error{0: context.Canceled}, r.ended)
-}
-
-func TestCancellingAtAnyMomentFailsOnlyThoseBlocks(t *testing.T) {
-	const count, size = 8, 200 << 10
-	r := newRig(t)
-	everyOther := &Layout{ItemSize: 1, Shape: []int64{size / 2}, Strides: []int64{2}}
-	var buffers [count]*wire.Handle
-	var remote [count][]byte
-	for i := range count {
-		buffers[i], remote[i] = r.expose(size, wire.TCP)
-	}
-	for seed := range uint64(30) {
-		random := rand.New(rand.NewPCG(seed, 0))
-		var batch Batch
-		var local [count][]byte
-		for i := range count {
-			local[i] = make([]byte, size)
-			if i == 0 { // which is staged, so only its last element is compared
-				r.add(&batch, Block{Kind: wire.Read, Memory: local[i], Layout: everyOther}, Source{buffers[i], everyOther})
-			} else {
-				r.add(&batch, Block{Index: i, Kind: wire.Read, Memory: local[i]}, Source{Buffer: buffers[i]})
-			}
-		}
-		tracker, victims := r.newTracker(), random.Perm(count)
-		tracker.Cancel(victims[0])
-		x := r.start(&batch, tracker)
-		for _, victim := range victims[1:3] {
-			x.Poll(time.Duration(random.IntN(500)) * time.Microsecond)
-			tracker.Cancel(victim)
-		}
-		require.ErrorIs(t, x.Wait(t.Context()), context.Canceled)
-
-		require.Len(t, r.ended, count, "seed %d", seed)
-		require.True(t, bytes.Equal(make([]byte, size), local[victims[0]]), "seed %d: cancelled before the start", seed)
-		for n, i := range victims {
-			if n == 0 || n < 3 && r.ended[i] != nil {
-				require.ErrorIs(t, r.ended[i], context.Canceled, "seed %d", seed)
-				continue
-			}
-			require.NoError(t, r.ended[i], "seed %d", seed)
-			if i == 0 {
-				require.Equal(t, remote[i][size-2], local[i][size-2], "seed %d", seed)
-			} else {
-				require.True(t, bytes.Equal(remote[i], local[i]), "seed %d", seed)
-			}
-		}
-	}
+	x.Cancel()
+	assert.ErrorIs(t, x.Wait(t.Context()), fault.Cancelled)
 }

@@ -250,6 +250,13 @@ func (f *fill) landed(items []*item) {
 	f.host.Stats().Saved.Add(saved)
 }
 
+// progress counts whole blocks, however few bytes their patches have taken.
+func (f *fill) progress() (done, total int64) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.arrived, f.total
+}
+
 // count records payload that has come from a peer, or if that is nil from an owner.
 func (f *fill) count(from *peer, bytes int64) {
 	f.mu.Lock()

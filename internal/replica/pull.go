@@ -74,6 +74,7 @@ func (r *Replica) bring(ctx context.Context, deadline time.Time, target *store) 
 		if f, err = r.newFill(reading, routes, target); err != nil {
 			return err
 		}
+		r.host.CountWith(ctx, f.progress)
 		return f.run(ctx)
 	})
 	if err != nil {

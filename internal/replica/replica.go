@@ -39,6 +39,8 @@ type Host interface {
 	NewShared(size int64) (_ []byte, free func(), _ error)
 	// CountInline records payload that has come in a reply, for the transfer that ctx belongs to.
 	CountInline(ctx context.Context, bytes int64)
+	// CountWith has that transfer show those bytes as its progress.
+	CountWith(ctx context.Context, bytes func() (done, total int64))
 	Stats() *Stats
 	Log(level slog.Level, format string, args ...any)
 }

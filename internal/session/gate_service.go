@@ -13,7 +13,7 @@ import (
 // only versions, and gives each stream one place at a time, with no deadline.
 func (s *Server) GateService() link.Service {
 	return link.Service{Serve: func(stream *link.Stream) {
-		h := &gateStream{server: s}
+		h := &gateStream{server: s, stream: stream}
 		link.Answer(stream, map[wire.Method]link.Method{
 			wire.RequestMethod: h.request, wire.AwaitMethod: h.await, wire.BeginMethod: h.begin, wire.LeaveMethod: h.leave,
 		}, 1, 1024)
@@ -27,6 +27,7 @@ func (s *Server) GateService() link.Service {
 // gateStream is the owner's end of one such stream. Its methods run one at a time.
 type gateStream struct {
 	server   *Server
+	stream   *link.Stream
 	rank     *Rank
 	place    *gate.Place
 	patience time.Duration
@@ -36,7 +37,12 @@ type gateStream struct {
 func (h *gateStream) quit() {
 	if h.place != nil {
 		h.place.Leave()
+		h.forget()
 	}
+}
+
+func (h *gateStream) forget() {
+	h.server.visitors.remove(h.place)
 	h.place, h.writing = nil, false
 }
 
@@ -63,6 +69,7 @@ func (h *gateStream) request(_ context.Context, body []byte) (wire.Status, []byt
 	default:
 		return wire.ReadOnly, nil
 	}
+	h.server.visitors.add(h.place, h.stream, h.rank, request.Write)
 	state := h.place.State()
 	if state.Inside {
 		return gateReply(state.Committed.Version, true)
@@ -100,7 +107,7 @@ func (h *gateStream) leave(_ context.Context, body []byte) (wire.Status, []byte)
 	} else {
 		state = h.place.Leave()
 	}
-	h.place, h.writing = nil, false
+	h.forget()
 	return gateReply(state.Committed.Version, state.Inside)
 }
 

@@ -31,6 +31,8 @@ type Batch interface {
 	Add(kind wire.Kind, copies []shard.Copy, local Memory) error
 	// Run runs the copies as a step of the transfer that ctx belongs to.
 	Run(ctx context.Context) error
+	// Size returns how many bytes that moves.
+	Size() int64
 	Release()
 }
 

@@ -10,6 +10,7 @@ import (
 
 	"monarch_rdma/internal/fault"
 	"monarch_rdma/internal/model"
+	"monarch_rdma/internal/transfer"
 	"monarch_rdma/internal/wire"
 )
 
@@ -189,7 +190,23 @@ func (p *Plan) from(v *Visits, view *View, b *batches) (found binding, err error
 	return found, nil
 }
 
+func (b *binding) size() (bytes int64) {
+	for _, wave := range b.waves {
+		bytes += wave.Size()
+	}
+	return bytes
+}
+
+// Size returns how many bytes a run moves, unless the model has changed.
+func (p *Plan) Size() int64 {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.batches.bound[0].size()
+}
+
+// run is all of the work of the transfer that ctx belongs to, and may be repeated.
 func (b *binding) run(ctx context.Context) error {
+	transfer.From(ctx).Progress().Expect(b.size())
 	for _, wave := range b.waves {
 		if err := wave.Run(ctx); err != nil {
 			return err

@@ -13,6 +13,7 @@ import (
 type Server struct {
 	regions  *region.Table
 	counters *counter.Server
+	visitors visitors
 
 	mu    sync.RWMutex
 	ranks map[wire.BufferID]*Rank // by the buffer of their versions

@@ -226,6 +226,7 @@ func (h *modelStream) add(rank *Rank, request wire.Enter) *place {
 	default:
 		p.position = rank.Gate.Read(request.Least)
 	}
+	h.server.visitors.add(p.position, h.stream, rank, request.Write)
 	if request.Deadline > 0 {
 		after(request.Deadline, func() { h.expire(p) })
 	}
@@ -247,6 +248,7 @@ func (h *modelStream) expire(p *place) {
 
 func (h *modelStream) remove(p *place) *place {
 	delete(h.places, p.request.Place)
+	h.server.visitors.remove(p.position)
 	for _, timer := range p.timers {
 		timer.Stop()
 	}

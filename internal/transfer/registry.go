@@ -20,7 +20,7 @@ type Registry struct {
 	closed atomic.Bool
 
 	mu      sync.Mutex
-	running map[*Transfer]struct{} // those that have outlived the call that started them
+	running map[*Transfer]tracked // those that have outlived the call that started them
 }
 
 // Begin makes a zero Transfer ready, with one hold: the caller's. It takes the caller's
@@ -65,14 +65,14 @@ func (r *Registry) AbortAll() {
 	}
 }
 
-// track lets AbortAll find a transfer. It reports false if that may have run already.
-func (r *Registry) track(t *Transfer) (open bool) {
+// track lets AbortAll and Running find a transfer. It reports false if that may have run already.
+func (r *Registry) track(t *Transfer, subject Subject) (open bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.running == nil {
-		r.running = map[*Transfer]struct{}{}
+		r.running = map[*Transfer]tracked{}
 	}
-	r.running[t] = struct{}{}
+	r.running[t] = tracked{subject, time.Since(clockStart)}
 	return !r.Closed()
 }
 

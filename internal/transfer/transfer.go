@@ -12,7 +12,6 @@ import (
 	"math"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"monarch_rdma/internal/fault"
@@ -54,25 +53,12 @@ type Transfer struct {
 	afterEnd  func()
 }
 
-// Progress is what a transfer and its steps have done so far.
-type Progress struct {
-	// Total is the bytes of all the blocks that have been started, and Done those that have
-	// arrived. Done goes down by whatever has to be sent again after a lost connection.
-	Done, Total atomic.Int64
-	routes      atomic.Uint32
-}
-
-// Routes returns those that have been used, with [wire.Memory] for all of [wire.SameHost].
-func (p *Progress) Routes() wire.Routes { return wire.Routes(p.routes.Load()) }
-
 // Progress may be read at any time.
 func (t *Transfer) Progress() *Progress { return t.progress }
 
 // Count records operations that have succeeded on a route.
 func (t *Transfer) Count(route wire.Routes, operations int, bytes uint64) {
-	if route&wire.SameHost != 0 {
-		route = wire.Memory
-	}
+	route = asCounted(route)
 	t.registry.Stats.Add(route, operations, bytes)
 	t.progress.routes.Or(uint32(route))
 }
@@ -83,12 +69,15 @@ func (t *Transfer) Then(f func()) { t.then = f }
 
 // Detach releases the hold that Begin gave. The timeout starts now if any work is left, so
 // a transfer that is done within its call costs no timer.
-func (t *Transfer) Detach() {
+func (t *Transfer) Detach() { t.DetachAs(Subject{}) }
+
+// DetachAs is Detach for a transfer that [Registry.Running] is to list.
+func (t *Transfer) DetachAs(subject Subject) {
 	t.mu.Lock()
 	open := true
 	if t.holds > 1 || t.then != nil {
 		t.timer = time.AfterFunc(t.timeout, t.expire)
-		open = t.registry.track(t)
+		open = t.registry.track(t, subject)
 	}
 	t.unlockAndRelease()
 	if !open {
@@ -97,7 +86,14 @@ func (t *Transfer) Detach() {
 }
 
 func (t *Transfer) expire() {
-	t.Abort(fault.Errorf(fault.Timeout, "timed out after %v", t.timeout))
+	t.Abort(t.progress.explain(fault.Errorf(fault.Timeout, "timed out after %v", t.timeout)))
+}
+
+// Cancel is an abort that the caller has asked for.
+func (t *Transfer) Cancel() {
+	if !t.Ended() {
+		t.Abort(t.progress.explain(fault.ErrCancelled))
+	}
 }
 
 // Hold takes another hold. The caller has one already.
@@ -217,6 +213,11 @@ func (t *Transfer) Spawn(f func(context.Context) []fault.Failure) {
 // Perform spawns f as the transfer's only operation, which gives its Result, and detaches. If f
 // returns the error of a step, the transfer takes on that step's failures.
 func (t *Transfer) Perform(operation string, owner *wire.Owner, f func(context.Context) (int64, error)) {
+	t.PerformAs(Subject{Operation: operation, Owner: owner}, f)
+}
+
+// PerformAs is Perform for an operation that may have several owners. A failure names the first.
+func (t *Transfer) PerformAs(subject Subject, f func(context.Context) (int64, error)) {
 	t.Spawn(func(ctx context.Context) []fault.Failure {
 		var err error
 		t.Result, err = f(ctx)
@@ -227,9 +228,9 @@ func (t *Transfer) Perform(operation string, owner *wire.Owner, f func(context.C
 		if err == nil {
 			return nil
 		}
-		return []fault.Failure{t.Failure(0, operation, owner, err)}
+		return []fault.Failure{t.Failure(0, subject.Operation, subject.Owner, err)}
 	})
-	t.Detach()
+	t.DetachAs(subject)
 }
 
 // Conclude releases the hold of the transfer's only operation, which has failed unless err is nil.

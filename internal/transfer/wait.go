@@ -4,6 +4,7 @@ import (
 	"context"
 	"time"
 
+	"monarch_rdma/internal/fault"
 	"monarch_rdma/internal/spin"
 )
 
@@ -135,11 +136,19 @@ func (t *Transfer) PollBriefly() bool {
 // still waits for its end, so the local memory is always free on return.
 func (t *Transfer) Wait(ctx context.Context) error {
 	if !t.Ended() {
-		defer context.AfterFunc(ctx, func() { t.Abort(ContextError(ctx)) })()
+		defer context.AfterFunc(ctx, func() { t.abortFor(ctx) })()
 		t.help(NoTimeout)
 		if !t.Ended() {
 			<-t.Done()
 		}
 	}
 	return t.Err()
+}
+
+func (t *Transfer) abortFor(ctx context.Context) {
+	cause := ContextError(ctx)
+	if !t.isStep && fault.KindOf(cause) == fault.Timeout { // a step's cause says that already
+		cause = t.progress.explain(cause)
+	}
+	t.Abort(cause)
 }

@@ -76,24 +76,9 @@ type Job struct {
 	cause    error
 	failures map[*Op]Failure
 	onEnd    func()
-	watch    *watch // nil unless WatchOps has been called
 
 	// The job's place in a Queue, guarded by that queue's lock.
 	before, after *Job
-}
-
-type watch struct {
-	missing   []uint64 // for each operation, its bytes that have not arrived
-	onArrival func(*Op)
-}
-
-// WatchOps has f called for each operation as soon as all of it has arrived, with no lock
-// held and before the job ends. It has to be called before the job is started.
-func (j *Job) WatchOps(f func(*Op)) {
-	j.watch = &watch{make([]uint64, len(j.Ops)), f}
-	for i := range j.Ops {
-		j.watch.missing[i] = j.Ops[i].Remote.Size
-	}
 }
 
 // Cut appends the next pieces, up to a size and a count, and reports whether
@@ -133,7 +118,6 @@ func (j *Job) Uncut() uint64 {
 // What is left of an operation that failed is not cut.
 func (j *Job) Settle(pieces []Piece) {
 	var arrived uint64
-	var complete []*Op
 	j.mu.Lock()
 	for i := range pieces {
 		p := &pieces[i]
@@ -145,23 +129,10 @@ func (j *Job) Settle(pieces []Piece) {
 			continue
 		}
 		arrived += p.Size
-		if j.watch != nil {
-			j.watch.missing[p.At] -= p.Size
-			if j.watch.missing[p.At] == 0 {
-				complete = append(complete, p.Op)
-			}
-		}
 	}
 	j.arrived += arrived
 	if j.Progress != nil {
 		j.Progress.Add(int64(arrived))
-	}
-	if complete != nil {
-		j.mu.Unlock()
-		for _, op := range complete {
-			j.watch.onArrival(op)
-		}
-		j.mu.Lock()
 	}
 	j.open--
 	j.unlockAndEnd()

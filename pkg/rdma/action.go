@@ -28,6 +28,7 @@ type Action struct {
 	mu               sync.Mutex
 	claims           claim.Set
 	count            int
+	subject          transfer.Subject
 	blocks           plan.Batch
 	atomics, signals atomics.Batch
 	messages         inbox.Batch
@@ -83,8 +84,23 @@ func (a *Action) addBlock(owner *wire.Owner, block *plan.Bound) {
 	} else {
 		a.blocks.Add(a.manager.link(owner).blocks, block)
 	}
-	a.count++
+	a.added(block.Kind().String(), owner)
 }
+
+// added counts an operation. The caller holds a.mu.
+func (a *Action) added(operation string, owner *wire.Owner) {
+	a.count++
+	a.subject.Add(operation, owner)
+}
+
+// Size returns how many bytes a run moves, as [Transfer.Progress] counts them.
+func (a *Action) Size() int64 {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.size()
+}
+
+func (a *Action) size() int64 { return a.blocks.Size() + a.atomics.Size() }
 
 // Run runs every operation, and returns when all have ended. If some fail the
 // others still run, and the error is a [*TransferError].
@@ -96,7 +112,13 @@ func (a *Action) Run(ctx context.Context) error {
 // Runs never overlap: a later one waits its turn, within its own timeout. If it
 // times out or is cancelled before then, it sends nothing.
 func (a *Action) Start(timeout time.Duration) (*Transfer, error) {
-	return a.start(func(t *transfer.Transfer) error { return a.manager.transfers.Begin(t, a.count, timeout) })
+	return a.start(func(t *transfer.Transfer) error {
+		err := a.manager.transfers.Begin(t, a.count, timeout)
+		if err == nil {
+			t.Progress().Expect(a.size())
+		}
+		return err
+	})
 }
 
 // runAsStep is Run as a step of the transfer that ctx belongs to.
@@ -154,7 +176,7 @@ func (a *Action) start(begin func(*transfer.Transfer) error) (*Transfer, error) 
 		a.mu.Unlock()
 		return nil, err
 	}
-	defer t.core.Detach()
+	defer t.core.DetachAs(a.subject)
 	work := snapshot{a.blocks.Snapshot(), a.atomics.Snapshot(), a.manager.routes()}
 	a.planEnding(t, work.allowed)
 	if marks := a.pendingMarks(); len(marks) > 0 || !a.idle() {

@@ -43,6 +43,6 @@ func (a *Action) addAtomic(h *wire.Handle, dst []byte, op wire.Atomic, options [
 		return err
 	}
 	a.atomics.Add(a.manager.link(h.Owner).atomics, h, atomics.Op{Atomic: op, Index: a.count, Old: dst, GPU: backing.Device()})
-	a.count++
+	a.added("atomic", h.Owner)
 	return nil
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strconv"
 	"strings"
 	"time"
 
@@ -12,6 +11,7 @@ import (
 	"monarch_rdma/internal/fd"
 	"monarch_rdma/internal/link"
 	"monarch_rdma/internal/region"
+	"monarch_rdma/internal/transfer"
 	"monarch_rdma/internal/wire"
 )
 
@@ -31,6 +31,7 @@ func (m *Manager) StartDrop(b Buffer, timeout time.Duration) (*Transfer, error) 
 
 // StartDropAll drops several buffers as one transfer.
 func (m *Manager) StartDropAll(buffers []Buffer, timeout time.Duration) (*Transfer, error) {
+	var subject transfer.Subject
 	for _, b := range buffers {
 		switch h := &b.handle; {
 		case h.Owner == nil:
@@ -40,6 +41,7 @@ func (m *Manager) StartDropAll(buffers []Buffer, timeout time.Duration) (*Transf
 		case h.Access&wire.Droppable == 0 && !m.Owns(b):
 			return nil, invalid("cannot drop a read-only buffer: only its owner %s can", h.Owner)
 		}
+		subject.Add("drop", b.handle.Owner)
 	}
 	t, err := m.newTransfer(len(buffers), timeout)
 	if err != nil {
@@ -77,7 +79,7 @@ func (m *Manager) StartDropAll(buffers []Buffer, timeout time.Duration) (*Transf
 			spawn(indexes[i], func(ctx context.Context) error { return s.awaitRelease(ctx, r) })
 		}
 	}
-	t.core.Detach()
+	t.core.DetachAs(subject)
 	return t, nil
 }
 
@@ -114,11 +116,7 @@ func heldUp(err error, holders wire.Holders, owner *wire.Owner) error {
 	}
 	var names []string
 	for _, pid := range holders.PIDs {
-		if pid == 0 {
-			names = append(names, "a process in another pid namespace")
-		} else {
-			names = append(names, "pid "+strconv.Itoa(int(pid)))
-		}
+		names = append(names, link.ProcessName(int(pid)))
 	}
 	if more := int(holders.Count) - len(names); more > 0 {
 		names = append(names, fmt.Sprintf("and %d more", more))

@@ -42,8 +42,7 @@ func (m *Manager) Expose(data []byte, options ...ExposeOption) (Buffer, error) {
 		return Buffer{}, invalid("cannot expose memory of size 0")
 	}
 	if m.Backend() == "none" {
-		return Buffer{}, fault.Errorf(fault.Unavailable, "RDMA is not available: there is no ibverbs device in use, and the TCP fallback is off. "+
-			"To allow it, call monarch_rdma.configure(rdma_allow_tcp_fallback=True)")
+		return Buffer{}, fault.ErrNoBackend
 	}
 	e := exposure{access: wire.Writable | wire.Droppable}
 	for _, option := range options {

@@ -43,7 +43,7 @@ func (a *Action) Notify(inbox Buffer, message []byte) error {
 	link, message := a.manager.link(inbox.handle.Owner), append([]byte{}, message...)
 	a.offerRider(link, wire.NotifyMethod, &inbox.handle, message)
 	a.messages.Add(link.messages, &inbox.handle.Range, message, a.count)
-	a.count++
+	a.added("notify", inbox.handle.Owner)
 	return nil
 }
 
@@ -100,7 +100,7 @@ func (m *Manager) StartWaitMessage(inbox Buffer, timeout time.Duration) (*Transf
 			t.core.Conclude("receive", owner, cause)
 		}
 	})
-	t.core.Detach()
+	t.core.DetachAs(transfer.Subject{Operation: "receive", Owner: owner})
 	return t, nil
 }
 

@@ -8,6 +8,7 @@ import (
 
 	"monarch_rdma/internal/model"
 	"monarch_rdma/internal/session"
+	"monarch_rdma/internal/transfer"
 	"monarch_rdma/internal/transport"
 	"monarch_rdma/internal/wire"
 )
@@ -35,12 +36,19 @@ func (s *ModelSession) Latest() Model { return modelOf(s.model.Latest()) }
 
 func modelOf(view *session.View) Model { return Model{view.Model, view.Merged} }
 
-func (s *ModelSession) owner() *wire.Owner { return s.model.Latest().Ranks[0].Versions.Owner }
+// onAllRanks describes an operation on a model.
+func onAllRanks(operation string, m *session.Model) (subject transfer.Subject) {
+	ranks := m.Latest().Ranks
+	for i := range ranks {
+		subject.Add(operation, ranks[i].Versions.Owner)
+	}
+	return subject
+}
 
 // StartRefresh asks the owners for their tables, for [ModelSession.Latest]. A plan does
 // that by itself whenever it runs.
 func (s *ModelSession) StartRefresh(timeout time.Duration) (*Transfer, error) {
-	return s.manager.perform("refresh", s.owner(), timeout, func(ctx context.Context) (int64, error) { return 0, s.model.Refresh(ctx) })
+	return s.manager.performAs(onAllRanks("refresh", s.model), 0, timeout, func(ctx context.Context) (int64, error) { return 0, s.model.Refresh(ctx) })
 }
 
 // Wait returns the version that every rank has reached, once that is atLeast or more.
@@ -57,7 +65,7 @@ func (s *ModelSession) StartWait(atLeast int64, timeout time.Duration) (*Transfe
 	if len(versions) == 1 || slices.ContainsFunc(versions, func(b Buffer) bool { return !b.handle.HasModelService() }) {
 		return s.manager.StartWaitAll(versions, atLeast, timeout)
 	}
-	return s.manager.perform("wait", s.owner(), timeout, func(ctx context.Context) (int64, error) {
+	return s.manager.performAs(onAllRanks("wait", s.model), 0, timeout, func(ctx context.Context) (int64, error) {
 		return s.model.Wait(ctx, atLeast, func(versions *wire.Handle, atLeast int64) error {
 			_, err := step(ctx, func() (*Transfer, error) { return s.manager.StartWait(Buffer{*versions}, atLeast, NoTimeout) })
 			return err
@@ -152,7 +160,7 @@ type ModelTransfer struct {
 // without it once the timeout has passed.
 func (p *ModelPlan) Start(timeout time.Duration) (t *ModelTransfer, err error) {
 	t = new(ModelTransfer)
-	t.Transfer, err = p.before.startGated(p.kind.String(), p.session.owner(), timeout,
+	t.Transfer, err = p.before.startGated(onAllRanks(p.kind.String(), p.session.model), p.plan.Size(), timeout,
 		func(ctx context.Context, deadline time.Time) (_ int64, err error) {
 			t.result, err = p.plan.Run(ctx, deadline)
 			return t.result.Version, err

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"monarch_rdma/internal/plan"
+	"monarch_rdma/internal/transfer"
 	"monarch_rdma/internal/wire"
 )
 
@@ -72,8 +73,9 @@ func (m *Manager) start(kind wire.Kind, h *wire.Handle, local []byte, timeout ti
 	}
 	var batch plan.Batch
 	batch.Add(m.link(h.Owner).blocks, &bound)
+	t.core.Progress().Expect(batch.Size())
 	t.run.Start(&t.core, &batch, m.routes())
-	t.core.Detach()
+	t.core.DetachAs(transfer.Subject{Operation: kind.String(), Owner: h.Owner})
 	return &t.Transfer, nil
 }
 

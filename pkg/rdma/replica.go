@@ -199,8 +199,7 @@ func (r *Replica) start(operation string, atLeast int64, timeout time.Duration,
 			}
 		}
 	}
-	owner := r.core.Model().Latest().Ranks[0].Versions.Owner
-	t.Transfer, err = r.manager.perform(operation, owner, timeout, func(ctx context.Context) (int64, error) {
+	t.Transfer, err = r.manager.performAs(onAllRanks(operation, r.core.Model()), 0, timeout, func(ctx context.Context) (int64, error) {
 		defer r.core.OnClose(transfer.From(ctx).Abort)()
 		err := r.withOwners(ctx, attempt)
 		return t.result.Version, err

@@ -55,6 +55,10 @@ func (replicaHost) CountInline(ctx context.Context, bytes int64) {
 	transfer.From(ctx).Count(wire.TCP, 1, uint64(bytes))
 }
 
+func (replicaHost) CountWith(ctx context.Context, bytes func() (done, total int64)) {
+	transfer.From(ctx).Progress().CountWith(bytes)
+}
+
 func (h replicaHost) Log(level slog.Level, format string, args ...any) {
 	h.manager.log(level, format, args...)
 }

@@ -7,6 +7,7 @@ import (
 
 	"monarch_rdma/internal/atomics"
 	"monarch_rdma/internal/counter"
+	"monarch_rdma/internal/transfer"
 	"monarch_rdma/internal/wire"
 )
 
@@ -33,7 +34,7 @@ func (a *Action) Signal(signal Buffer, add int64) error {
 		a.offerRider(link, wire.SignalMethod, &signal.handle, wire.AppendValue(nil, add))
 	}
 	a.signals.Add(link.atomics, &signal.handle, atomics.Op{Atomic: wire.Atomic{Operand: add}, Index: a.count})
-	a.count++
+	a.added("signal", signal.handle.Owner)
 	return nil
 }
 
@@ -68,10 +69,10 @@ func (m *Manager) StartWait(signal Buffer, atLeast int64, timeout time.Duration)
 	ctx := t.core.Context()
 	context.AfterFunc(ctx, func() {
 		if cancel() {
-			t.core.Conclude("wait", h.Owner, context.Cause(ctx))
+			t.core.Conclude("wait", h.Owner, s.counters.Explain(context.Cause(ctx), &h.Range))
 		}
 	})
-	t.core.Detach()
+	t.core.DetachAs(transfer.Subject{Operation: "wait", Owner: h.Owner})
 	return t, nil
 }
 

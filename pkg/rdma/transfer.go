@@ -41,17 +41,28 @@ func (m *Manager) newTransfer(operations int, timeout time.Duration) (*Transfer,
 
 // perform starts a transfer whose one operation is f, which also gives its Value.
 func (m *Manager) perform(operation string, owner *wire.Owner, timeout time.Duration, f func(context.Context) (int64, error)) (*Transfer, error) {
+	return m.performAs(transfer.Subject{Operation: operation, Owner: owner}, 0, timeout, f)
+}
+
+// performAs is perform for an operation that may have several owners, and expects to move size bytes.
+func (m *Manager) performAs(subject transfer.Subject, size int64, timeout time.Duration, f func(context.Context) (int64, error)) (*Transfer, error) {
 	t, err := m.newTransfer(1, timeout)
 	if err != nil {
 		return nil, err
 	}
-	t.core.Perform(operation, owner, f)
+	t.core.Progress().Expect(size)
+	t.core.PerformAs(subject, f)
 	return t, nil
 }
 
-// Cancel fails what is left of the transfer. As after a timeout, it ends a
-// moment later, when its local memory is safe.
-func (t *Transfer) Cancel() { t.core.Abort(context.Canceled) }
+// Cancel fails what is left of the transfer, with an error that is a [context.Canceled]. As
+// after a timeout, it ends a moment later, when its local memory is safe.
+func (t *Transfer) Cancel() { t.core.Cancel() }
+
+// Progress returns how many bytes have arrived, and of how many. Signals and messages do not
+// count. The first goes down if something has to be sent again, and a [Replica] knows the second
+// only once it has found its version.
+func (t *Transfer) Progress() (done, total int64) { return t.core.Progress().Bytes() }
 
 // Err returns nil until the transfer has ended, and then its outcome: nil or a
 // [*TransferError].
@@ -103,9 +114,11 @@ func (t *Transfer) Wait(ctx context.Context) error {
 }
 
 // Transports names the routes that the transfer has used so far.
-func (t *Transfer) Transports() (names []string) {
+func (t *Transfer) Transports() []string { return namesOf(t.core.Progress().Routes()) }
+
+func namesOf(routes wire.Routes) (names []string) {
 	for _, route := range transfer.Counted {
-		if t.core.Progress().Routes()&route != 0 {
+		if routes&route != 0 {
 			names = append(names, route.String())
 		}
 	}

@@ -11,6 +11,7 @@ import (
 	"monarch_rdma/internal/gate"
 	"monarch_rdma/internal/region"
 	"monarch_rdma/internal/session"
+	"monarch_rdma/internal/transfer"
 	"monarch_rdma/internal/wire"
 )
 
@@ -179,15 +180,21 @@ func (a *Action) WriteVersion(ctx context.Context, versions ...Buffer) (int64, e
 // StartReadVersion is [Action.ReadVersion] as a transfer, whose Value is the result.
 func (a *Action) StartReadVersion(timeout time.Duration, versions ...Buffer) (*Transfer, error) {
 	return a.startVersioned("read", timeout, versions, func(ctx context.Context, gates []session.Gate, deadline time.Time) (int64, error) {
-		return session.Read(ctx, gates, deadline, func(*session.Visits) error { return a.runAsStep(ctx) })
+		return session.Read(ctx, gates, deadline, func(*session.Visits) error { return a.runAfresh(ctx) })
 	})
 }
 
 // StartWriteVersion is [Action.WriteVersion] as a transfer, whose Value is the result.
 func (a *Action) StartWriteVersion(timeout time.Duration, versions ...Buffer) (*Transfer, error) {
 	return a.startVersioned("write", timeout, versions, func(ctx context.Context, gates []session.Gate, deadline time.Time) (int64, error) {
-		return session.Write(ctx, gates, deadline, a.runAsStep)
+		return session.Write(ctx, gates, deadline, a.runAfresh)
 	})
+}
+
+// runAfresh is runAsStep for a step that is all of its transfer's work, and may be repeated.
+func (a *Action) runAfresh(ctx context.Context) error {
+	transfer.From(ctx).Progress().Expect(a.Size())
+	return a.runAsStep(ctx)
 }
 
 func (a *Action) startVersioned(operation string, timeout time.Duration, versions []Buffer,
@@ -203,27 +210,29 @@ func (a *Action) startVersioned(operation string, timeout time.Duration, version
 		return nil, invalid("an action with a message cannot %s a version, since it may run more than once: notify in another", operation)
 	}
 	var gates []session.Gate
+	var subject transfer.Subject
 	seen := map[wire.Range]bool{}
 	for _, b := range versions {
 		if !seen[b.handle.Range] {
 			seen[b.handle.Range] = true
+			subject.Add(operation, b.handle.Owner)
 			gates = append(gates, session.Gate{Client: a.manager.link(b.handle.Owner).models, Versions: &b.handle})
 		}
 	}
-	return a.startGated(operation, versions[0].handle.Owner, timeout, func(ctx context.Context, deadline time.Time) (int64, error) {
+	return a.startGated(subject, a.Size(), timeout, func(ctx context.Context, deadline time.Time) (int64, error) {
 		return f(ctx, gates, deadline)
 	})
 }
 
 // startGated starts f, which enters gates, once the GPU work that the action waits for has ended.
-func (a *Action) startGated(operation string, owner *wire.Owner, timeout time.Duration,
+func (a *Action) startGated(subject transfer.Subject, size int64, timeout time.Duration,
 	f func(ctx context.Context, deadline time.Time) (version int64, _ error),
 ) (*Transfer, error) {
 	deadline := deadlineAfter(timeout)
 	a.mu.Lock()
 	marks := a.pendingMarks()
 	a.mu.Unlock()
-	return a.manager.perform(operation, owner, timeout, func(ctx context.Context) (int64, error) {
+	return a.manager.performAs(subject, size, timeout, func(ctx context.Context) (int64, error) {
 		awaitMarks(ctx, marks) // before entering the gates, so that nobody waits for this
 		return f(ctx, deadline)
 	})

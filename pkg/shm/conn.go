@@ -59,7 +59,7 @@ func (c *conn) watch() {
 }
 
 func (c *conn) copy(kind wire.Kind, call *call) error {
-	return c.underLease(call, func(want *wire.Range) (*entry, []byte, uintptr, error) {
+	return c.underLease(kind, call, func(want *wire.Range) (*entry, []byte, uintptr, error) {
 		e, err := c.check(want, kind)
 		if err != nil {
 			return nil, nil, 0, err

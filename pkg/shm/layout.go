@@ -17,6 +17,7 @@ import (
 	"runtime"
 	"sync"
 	"sync/atomic"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -24,6 +25,7 @@ import (
 	"monarch_rdma/internal/fd"
 	"monarch_rdma/internal/memfd"
 	"monarch_rdma/internal/region"
+	"monarch_rdma/internal/transport"
 	"monarch_rdma/internal/wire"
 )
 
@@ -98,10 +100,28 @@ type lease struct {
 	slots [maxPieces]uint32
 }
 
+// note describes a lease to whoever asks the owner who is inside. A small copy has no time to
+// spare for one, and a holder of the first release writes none.
+type note struct {
+	began atomic.Int64 // in Unix nanoseconds, or zero if there is no note
+	bytes atomic.Int64
+	kind  atomic.Uint64 // a wire.Kind
+	_     [8]byte
+}
+
+const maxUnnoted = transport.InlineSize
+
+func (n *note) set(kind wire.Kind, bytes uint64) {
+	n.kind.Store(uint64(kind))
+	n.bytes.Store(int64(bytes))
+	n.began.Store(time.Now().UnixNano())
+}
+
 // board is one holder's leases. The holder writes it and the owner reads it.
 type board struct {
 	taken  atomic.Uint64 // a bit for each lease
-	_      [4088]byte
+	_      [2040]byte
+	notes  [64]note // for each lease
 	leases [64]lease
 }
 

@@ -2,6 +2,7 @@ package shm
 
 import (
 	"sync"
+	"time"
 
 	"monarch_rdma/internal/fd"
 	"monarch_rdma/internal/link"
@@ -15,7 +16,12 @@ type leases struct {
 	directory *directory
 
 	mu     sync.RWMutex
-	boards map[*board]int // to its holder's pid
+	boards map[*board]holder
+}
+
+type holder struct {
+	id  wire.HolderID
+	pid int
 }
 
 func newLeases() (*leases, error) {
@@ -23,7 +29,7 @@ func newLeases() (*leases, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &leases{directory: &directory{file: file, writable: true}, boards: map[*board]int{}}, nil
+	return &leases{directory: &directory{file: file, writable: true}, boards: map[*board]holder{}}, nil
 }
 
 // revoke clears the slots of the regions that offer a route, and then finds who is still
@@ -44,13 +50,33 @@ func (l *leases) revoke(batch []*region.Revocation, route wire.Routes) {
 	}
 	l.mu.RLock()
 	defer l.mu.RUnlock()
-	for b, pid := range l.boards {
+	for b, h := range l.boards {
 		for slot := range b.slots {
 			if r := bySlot[slot]; r != nil {
-				r.HeldBy(pid)
+				r.HeldBy(h.pid)
 			}
 		}
 	}
+}
+
+// Visits implements [region.Witness]. Each is one lease.
+func (l *leases) Visits() (all []region.Visit) {
+	l.mu.RLock()
+	defer l.mu.RUnlock()
+	for b, h := range l.boards {
+		for i, taken := 0, b.taken.Load(); taken != 0; i, taken = i+1, taken>>1 {
+			if taken&1 == 0 || b.leases[i].count.Load() == 0 {
+				continue
+			}
+			visit := region.Visit{Holder: h.id, Peer: link.ProcessName(h.pid), Operation: "copy", Route: wire.Memory}
+			if began := b.notes[i].began.Load(); began != 0 {
+				visit.Operation = wire.Kind(b.notes[i].kind.Load()).String()
+				visit.Bytes, visit.Age = max(b.notes[i].bytes.Load(), 0), max(time.Since(time.Unix(0, began)), 0)
+			}
+			all = append(all, visit)
+		}
+	}
+	return all
 }
 
 // admit gives a holder a board and the directory, and then calls serve.
@@ -67,7 +93,7 @@ func (l *leases) admit(stream *link.Stream, serve func()) {
 		var b *board
 		if b, err = mapBoard(file, false); err == nil {
 			pid, _, _ := stream.Credentials() // only for messages
-			defer l.watch(b, pid)()
+			defer l.watch(b, holder{stream.Holder, pid})()
 			err = stream.SendFD(file)
 		}
 		fd.Close(file)
@@ -80,10 +106,10 @@ func (l *leases) admit(stream *link.Stream, serve func()) {
 	}
 }
 
-func (l *leases) watch(b *board, pid int) (stop func()) {
+func (l *leases) watch(b *board, h holder) (stop func()) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.boards[b] = pid
+	l.boards[b] = h
 	return func() {
 		l.mu.Lock()
 		defer l.mu.Unlock()

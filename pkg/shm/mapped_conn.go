@@ -256,7 +256,7 @@ func (c *mappedConn) copy(kind wire.Kind, call *call) error {
 }
 
 func (j mappedJob) copy(kind wire.Kind, call *call) error {
-	return j.underLease(call, func(want *wire.Range) (*entry, []byte, uintptr, error) {
+	return j.underLease(kind, call, func(want *wire.Range) (*entry, []byte, uintptr, error) {
 		e, remote, err := j.check(want, kind)
 		if errors.Is(err, errNotMapped) {
 			// Without a refusal, a later buffer has taken the slot, or the segment has gone.

@@ -121,7 +121,7 @@ func (s *session) entry(id wire.BufferID) (*entry, error) {
 // underLease checks each piece of a call, and passes move those that the owner
 // cannot release until it returns. check gives a range's entry, and either its
 // bytes as mapped here or its address in the owner.
-func (s *session) underLease(call *call, check func(*wire.Range) (*entry, []byte, uintptr, error), move func([]leased) error) error {
+func (s *session) underLease(kind wire.Kind, call *call, check func(*wire.Range) (*entry, []byte, uintptr, error), move func([]leased) error) error {
 	s.inUse.RLock()
 	defer s.inUse.RUnlock()
 	if broken := s.broken.Load(); broken != nil {
@@ -131,14 +131,21 @@ func (s *session) underLease(call *call, check func(*wire.Range) (*entry, []byte
 	defer s.board.give(index)
 	l := &s.board.leases[index]
 
+	var bytes uint64
 	call.leased = call.leased[:0]
 	for i := range call.pieces {
 		piece := &call.pieces[i]
 		e, mapped, address, err := check(&piece.Op.Remote)
 		if piece.Err = err; err == nil {
+			bytes += piece.Size
 			l.slots[len(call.leased)] = piece.Op.Remote.ID.Slot()
 			call.leased = append(call.leased, leased{piece, e, mapped, address + uintptr(piece.Skip)})
 		}
+	}
+	if bytes > maxUnnoted {
+		n := &s.board.notes[index]
+		n.set(kind, bytes)
+		defer n.began.Store(0)
 	}
 	l.count.Store(uint32(len(call.leased)))
 

@@ -18,6 +18,7 @@ package tcp
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -79,6 +80,20 @@ func (s *Server) Revoke(batch []*region.Revocation) {
 	}
 }
 
+// Visits implements [region.Witness]. Each is one frame.
+func (s *Server) Visits() (all []region.Visit) {
+	s.mu.Lock()
+	sessions := slices.Collect(maps.Keys(s.sessions))
+	s.mu.Unlock()
+	for _, session := range sessions {
+		if visit, inside := session.visit(); inside {
+			visit.Peer = session.stream.Caller()
+			all = append(all, visit)
+		}
+	}
+	return all
+}
+
 // Service answers frames.
 func (s *Server) Service() link.Service {
 	return link.Service{Serve: s.serve, Fenced: true, Eviction: link.Redialled}
@@ -120,7 +135,13 @@ type session struct {
 
 	heldMu sync.Mutex
 	held   []*region.Region // for each range, or nil if it was refused
+	// Of the frame that holds them:
+	kind  wire.Kind
+	size  uint64
+	began time.Duration // since clockStart
 }
+
+var clockStart = time.Now()
 
 func (s *session) answer(sequence uint64) error {
 	header, err := s.readRequest(sequence)
@@ -198,6 +219,7 @@ func (s *session) acquire(kind wire.Kind) (size uint64) {
 		size += s.ranges[i].Size
 	}
 	s.after = append(s.after[:0], s.before...)
+	s.kind, s.size, s.began = kind, size, time.Since(clockStart)
 	return size
 }
 
@@ -218,6 +240,14 @@ func (s *session) holdsAny(regions map[*region.Region]bool) bool {
 	s.heldMu.Lock()
 	defer s.heldMu.Unlock()
 	return slices.ContainsFunc(s.held, func(r *region.Region) bool { return regions[r] })
+}
+
+func (s *session) visit() (_ region.Visit, inside bool) {
+	s.heldMu.Lock()
+	defer s.heldMu.Unlock()
+	return region.Visit{
+		Holder: s.stream.Holder, Operation: s.kind.String(), Route: s.route, Bytes: int64(s.size), Age: time.Since(clockStart) - s.began,
+	}, slices.ContainsFunc(s.held, func(r *region.Region) bool { return r != nil })
 }
 
 func (s *session) memory(i int) []byte {

@@ -21,7 +21,9 @@ from ._buffer import RDMABuffer
 from ._errors import (
     BufferDroppedError,
     PeerUnreachableError,
+    RDMACancelledError,
     RDMAError,
+    RdmaInitError,
     RDMAReadTransferWarning,
     RDMATcpFallbackWarning,
     RDMATimeoutError,
@@ -30,6 +32,7 @@ from ._errors import (
     UnsupportedTypeError,
 )
 from ._future import Future
+from ._in_flight import in_flight
 from ._inbox import RDMAInbox
 from ._local.sharded import TensorShard
 from ._publish import lookup, publish
@@ -48,6 +51,7 @@ __all__ = [
     "PeerUnreachableError",
     "RDMAAction",
     "RDMABuffer",
+    "RDMACancelledError",
     "RDMAError",
     "RDMAInbox",
     "RDMAReadTransferWarning",
@@ -56,6 +60,7 @@ __all__ = [
     "RDMATimeoutError",
     "RDMAUnavailableError",
     "RDMAWriteTransferWarning",
+    "RdmaInitError",
     "Replica",
     "StateDictBuffer",
     "TensorBuffer",
@@ -64,6 +69,7 @@ __all__ = [
     "configure",
     "configured",
     "get_rdma_backend",
+    "in_flight",
     "is_ibverbs_available",
     "is_rdma_available",
     "lookup",

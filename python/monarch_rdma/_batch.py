@@ -65,9 +65,11 @@ def submit(batch: Batch, timeout: float, then: Callable[[Any], T] | None = None)
         batch._summary = summary
     for gpu in summary.gpus:
         core.After(action, gpu, current_stream(gpu).cuda_stream)
-    if summary.count == 1 and then is None and may_skip_ticket(timeout) and core.TrySubmit(action):
+    if summary.count == 1 and then is None and may_skip_ticket(timeout) and (moved := core.TrySubmit(action)):
         mark_written(summary.written)
-        return Future()
+        future: Future[T] = Future()
+        future._size = moved - 1
+        return future
     future = begin(core.Submit, timeout, (action,), batch, then, "submit")
     mark_written(summary.written)
     if future._ticket:

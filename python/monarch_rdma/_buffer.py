@@ -73,9 +73,10 @@ class RDMABuffer(hot.Buffer, Handle):
             not tried
             and gpu == HOST
             and may_skip_ticket(timeout)
-            and core.Try(read, False, self._handle, address, size)
+            and (moved := core.Try(read, False, self._handle, address, size))
         ):
             future = Future()
+            future._size = moved - 1
         else:
             stream = 0 if gpu == HOST else current_stream(gpu).cuda_stream
             arguments = read, self._handle, address, size, backing_of(keeper), gpu, stream

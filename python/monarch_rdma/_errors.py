@@ -17,6 +17,10 @@ class RDMATimeoutError(RDMAError, TimeoutError):
     """The operation's time ran out."""
 
 
+class RDMACancelledError(RDMAError):
+    """The operation's future was cancelled."""
+
+
 class PeerUnreachableError(RDMAError, ConnectionError):
     """The owner is gone or out of reach."""
 
@@ -27,6 +31,10 @@ class BufferDroppedError(RDMAError):
 
 class RDMAUnavailableError(RDMAError):
     """There is no transport here, or none in common with the owner."""
+
+
+class RdmaInitError(RDMAUnavailableError):
+    """This process's backend is set up so that it cannot be used. The name is Monarch's."""
 
 
 class UnsupportedTypeError(RDMAError, ValueError, TypeError):
@@ -51,9 +59,11 @@ class ModelChangedError(RDMAError):
 
 _CLASSES: dict[str, type[RDMAError]] = {
     "timeout": RDMATimeoutError,
+    "cancelled": RDMACancelledError,
     "unreachable": PeerUnreachableError,
     "dropped": BufferDroppedError,
     "unavailable": RDMAUnavailableError,
+    "no backend": RdmaInitError,
     "changed": ModelChangedError,
 }
 _MAX_LISTED = 100

@@ -16,10 +16,12 @@ from ._runtime import pending
 
 if TYPE_CHECKING:
     import asyncio
+    import concurrent.futures
 
 T = TypeVar("T")
 
 _SUCCEEDED, _PENDING, _ENDED = range(3)  # the states of a ticket: see bindings/tickets.go
+_STATES = 4  # the call that starts an operation adds this many times its size to its state
 _SLICE = 0.05  # seconds between looks for Ctrl-C
 _TIMES = (int, float)  # the types of timeout that need no closer look
 _tickets = itertools.count(1)
@@ -33,6 +35,7 @@ class Future(hot.Future, Generic[T]):
 
     # The defaults spare the usual future most of its assignments.
     _transports: list[str] | None = None
+    _counts: tuple[int, int] | None = None  # its last progress, unless that is all of its size
     _callbacks: list[Callable[[Future[T]], object]] | None = None
 
     if TYPE_CHECKING:
@@ -64,6 +67,18 @@ class Future(hot.Future, Generic[T]):
             self._settle(ticket, hot.wait_for_ticket(ticket, 0))
         return not self._ticket
 
+    def cancel(self) -> None:
+        """Ends the operation as a timeout would, but with RDMACancelledError, unless it has ended.
+
+        Its local memory is free when this returns. Bytes that it had sent may still land.
+        """
+        self._interrupt()
+        self._wait(None)
+
+    def progress(self) -> tuple[int, int]:
+        """How many bytes have arrived, and of how many. It is (0, 0) for a wait, and while the size is not known."""
+        return self._progress_in_go() or self._counts or (self._size, self._size)
+
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
         """Calls `fn(self)` once the operation has ended: now, or in the thread that sees the end."""
         if not callable(fn):
@@ -80,12 +95,8 @@ class Future(hot.Future, Generic[T]):
         mirror: asyncio.Future[T] = loop.create_future()
 
         def copy() -> None:
-            if mirror.done():
-                return
-            if self._error is None:
-                mirror.set_result(self._value)
-            else:
-                mirror.set_exception(self._error.with_traceback(None))
+            if not mirror.done():
+                self._copy_to(mirror)
 
         def wake(_: object) -> None:
             try:
@@ -98,6 +109,13 @@ class Future(hot.Future, Generic[T]):
             copy()
         else:
             self.add_done_callback(wake)
+        return mirror
+
+    def as_concurrent(self) -> concurrent.futures.Future[T]:
+        """A future for `concurrent.futures.wait` and `as_completed`. It is running, so only this one can cancel."""
+        mirror: concurrent.futures.Future[T] = _native.import_late("concurrent.futures").Future()
+        mirror.set_running_or_notify_cancel()
+        self.add_done_callback(lambda ended: ended._copy_to(mirror))
         return mirror
 
     def __await__(self) -> Generator[Any, None, T]:
@@ -116,13 +134,30 @@ class Future(hot.Future, Generic[T]):
     def __reduce__(self) -> str:
         raise TypeError("a Future belongs to its process, and cannot be pickled or copied")
 
+    def _copy_to(self, mirror: asyncio.Future[T] | concurrent.futures.Future[T]) -> None:
+        if self._error is None:
+            mirror.set_result(self._value)
+        else:
+            mirror.set_exception(self._error.with_traceback(None))
+
+    def _interrupt(self) -> None:
+        """A cancel that does not wait."""
+        if ticket := self._ticket:
+            _native.load().Cancel(ticket)
+
+    def _progress_in_go(self) -> tuple[int, int] | None:
+        counts = _native.load().Progress(ticket) if (ticket := self._ticket) else None
+        return counts and (counts[0], counts[1])
+
     def _wait(self, timeout: float | None) -> None:
         deadline = None if timeout is None else time.monotonic() + seconds(timeout, allow_zero=True)
         while ticket := self._ticket:
             wait = _SLICE if deadline is None else max(0.0, min(_SLICE, deadline - time.monotonic()))
             self._collect(hot.wait_for_ticket, ticket, wait)
             if self._ticket and not wait:
-                raise TimeoutError(f"no result after {timeout} s; the operation goes on")
+                done, total = self.progress()
+                how_far = f", at {done} of {total} bytes" if total else ""
+                raise TimeoutError(f"no result after {timeout} s{how_far}; the operation goes on")
 
     def _collect(self, wait: Callable[..., int], ticket: int, *arguments: float) -> None:
         try:
@@ -139,6 +174,8 @@ class Future(hot.Future, Generic[T]):
         if state == _ENDED and (outcome := _native.load().Outcome(ticket)):
             value, self._transports = outcome["value"], outcome["transports"]
             error = from_report(outcome["error"]) if outcome["error"] else None
+            if outcome["progress"][1]:
+                self._counts = tuple(outcome["progress"])
         if error is None and (then := self._then) and self._ticket:
             try:
                 value = then(value)
@@ -189,6 +226,7 @@ def begin(
     memory: object = None,
     then: Callable[[Any], T] | None = None,
     span: str = "",
+    kind: type[Future[Any]] = Future,
 ) -> Future[T]:
     """Calls one of the core's functions that take a ticket, keeping `memory` until the end.
 
@@ -197,7 +235,7 @@ def begin(
     """
     if type(timeout) not in _TIMES or not 0 < timeout < 1_000_000_000:
         timeout = seconds(timeout)
-    future: Future[T] = Future()
+    future: Future[T] = kind()
     future._ticket = ticket = next(_tickets)
     future._memory, future._then = memory, then
     try:
@@ -206,7 +244,7 @@ def begin(
             end = _native.import_late("monarch_rdma._telemetry").watch(span)
             future._callbacks = [lambda ended: end(ended._error, ended._transports or [])]
             _native.load().Watch(ticket)
-        state = start(ticket, timeout, *arguments)
+        future._size, state = divmod(start(ticket, timeout, *arguments), _STATES)
         if state == _SUCCEEDED and then is None:  # as `_settle` would, but sooner
             future._ticket, future._memory = 0, None
             del pending[ticket]
@@ -229,10 +267,10 @@ def keep(future: Future[Any], make: Callable[..., object], *arguments: object) -
             future._memory = None
 
 
-def promise(result: Callable[[Any], T]) -> tuple[Future[T], Callable[[], object]]:
+def promise(result: Callable[[Any], T], kind: type[Future[Any]] = Future) -> tuple[Future[T], Callable[[], object]]:
     """A future that Python ends itself, and the function that ends it with what `result` returns or raises."""
     core = _runtime.core or _runtime.start()
-    future = begin(core.Promise, 1, (), None, result)
+    future = begin(core.Promise, 1, (), None, result, kind=kind)
     ticket = future._ticket
     return future, lambda: core.Resolve(ticket)
 
@@ -243,6 +281,7 @@ def _orphan_all() -> None:
         future = pending.popitem()[1]
         future._end(None, RDMAError("this operation was started before a fork, and only the parent sees its end"))
         future._memory = future._then = future._callbacks = None
+        future._counts = future._counts or (0, future._size)
 
 
 hot.use_futures(Future, _tickets, pending)

@@ -48,6 +48,7 @@ def survey(state: object, tensors: list[Any] = ..., keepers: list[Any] = ..., /)
 
 class Future:
     _ticket: int  # zero once it has ended
+    _size: int  # in bytes, as far as the call that started it knew
     _memory: object  # what the operation uses
     _then: Callable[[Any], Any] | None  # see `_future.begin`
     @property

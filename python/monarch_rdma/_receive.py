@@ -34,7 +34,9 @@ class Receive(Future[bytes]):
             self._end(None, RDMAError("this receive was started before a fork, and only the parent sees its end"))
         elif self._ticket and (outcome := self._go.core.TakeMessage(self._go.id)):
             error = from_report(outcome["error"]) if outcome["error"] else None
-            self._end(None if error else _native.from_base64(outcome["message"]), error)
+            message = _native.from_base64(outcome["message"])
+            self._size = len(message)
+            self._end(None if error else message, error)
             self._call_back()
         return not self._ticket
 
@@ -58,6 +60,10 @@ class Receive(Future[bytes]):
 
     def __repr__(self) -> str:
         return "<monarch_rdma.Future pending>" if self._ticket else super().__repr__()
+
+    def _interrupt(self) -> None:
+        if self._ticket and self._forks == _runtime.forks:
+            self._go.core.CancelReceive(self._go.id)
 
     def _wait(self, timeout: float | None) -> None:
         deadline = None if timeout is None else time.monotonic() + seconds(timeout, allow_zero=True)

@@ -12,10 +12,10 @@ import time
 from _thread import get_ident
 from collections.abc import Generator
 from contextlib import ExitStack
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 from . import _runtime, _stdlib
-from ._errors import RDMAError
+from ._errors import RDMACancelledError, RDMAError
 from ._future import Future, promise
 from ._native import imported
 
@@ -23,13 +23,47 @@ T = TypeVar("T")
 Steps: TypeAlias = Generator[Future[Any], None, T]
 
 _EXIT_PATIENCE = 60  # seconds
-_in_a_step: set[int] = set()  # by thread
+_CANCEL_PATIENCE = 5  # for a step, which may be a user's function that waits for whoever is cancelling
+_in_a_step: dict[int, Stepped[Any]] = {}  # by thread
 _exit_registered = _exiting = False
 
 
-def run_steps(steps: Steps[T]) -> Future[T]:
+class Stepped(Future[T]):
+    """A cancel goes to whatever the steps wait for, from then on. So they tidy up as after any other failure."""
+
+    _subject: tuple[str, bytes, float] | None = None  # its name, the model's handle, and when it began
+    _awaited: Future[Any] | None = None
+    _cancelled = False
+
+    def cancel(self) -> None:
+        self._interrupt()
+        if _in_a_step.get(get_ident()) is self:
+            return
+        try:
+            if awaited := self._awaited:
+                awaited.exception()
+            self._wait(_CANCEL_PATIENCE)
+        except TimeoutError:
+            _runtime.log(30, "a cancelled operation uses its memory until its loader or load_state_dict has returned")
+
+    def progress(self) -> tuple[int, int]:
+        counts = awaited.progress() if (awaited := self._awaited) else (0, 0)
+        return counts if counts[1] else self._counts or (0, 0)
+
+    def _interrupt(self) -> None:
+        self._cancelled = True
+        if awaited := self._awaited:
+            awaited._interrupt()
+
+    def _follow(self, awaited: Future[Any] | None) -> None:
+        self._counts, self._awaited = self.progress(), awaited
+        if self._cancelled:
+            self._interrupt()
+
+
+def run_steps(steps: Steps[T], operation: str, handle: bytes) -> Future[T]:
     global _exit_registered
-    awaited, modes = next(steps), _torch_modes()
+    began, awaited, modes = time.monotonic(), next(steps), _torch_modes()
     outcome: list[Any] = [None, None]
 
     def result(_: object) -> T:
@@ -37,39 +71,58 @@ def run_steps(steps: Steps[T]) -> Future[T]:
             raise outcome[1]
         return outcome[0]  # type: ignore[no-any-return]
 
-    def drive(in_caller: bool) -> None:
+    def drive(future: Stepped[T], in_caller: bool) -> None:
         try:
             with ExitStack() as stack:
                 for mode in modes:
                     stack.enter_context(mode)
-                outcome[0] = _finish(steps, awaited, in_caller)
+                outcome[0] = _finish(future, steps, awaited, in_caller)
         except BaseException as error:
             outcome[1] = error if isinstance(error, Exception) else RDMAError(f"a step was stopped by {error!r}")
         finally:
             steps.close()  # so that its memory is free before anyone hears of the end
-            _in_a_step.discard(get_ident())
+            future._follow(None)
+            if future._cancelled:
+                outcome[:] = None, _as_cancelled(outcome[1], operation)
+            _in_a_step.pop(get_ident(), None)
             resolve()
 
-    future, resolve = promise(result)
+    promised, resolve = promise(result, Stepped)
+    future = cast("Stepped[T]", promised)
+    future._subject, future._awaited = (operation, handle, began), awaited
     if not _exit_registered:
         _stdlib.atexit.register(_before_exit)
         _exit_registered = True
-    if _exiting or not _runtime.start_thread("monarch_rdma steps", drive, False):
-        drive(True)
+    if _exiting or not _runtime.start_thread("monarch_rdma steps", drive, future, False):
+        drive(future, True)
     return future
 
 
-def _finish(steps: Steps[T], awaited: Future[Any], in_caller: bool) -> T:
+def within_step(future: Future[T]) -> Future[T]:
+    """Lets a cancel reach a future that a step waits for without yielding it."""
+    if stepped := _in_a_step.get(get_ident()):
+        stepped._follow(future)
+    return future
+
+
+def _finish(future: Stepped[T], steps: Steps[T], awaited: Future[Any], in_caller: bool) -> T:
     while True:
+        future._follow(awaited)
         awaited.exception()
-        _in_a_step.add(get_ident())
+        _in_a_step[get_ident()] = future
         if _exiting and not in_caller:
             raise RDMAError("the process began to exit before this operation had ended")
         try:
             awaited = next(steps)
         except StopIteration as end:
             return end.value  # type: ignore[no-any-return]
-        _in_a_step.discard(get_ident())
+        _in_a_step.pop(get_ident(), None)
+
+
+def _as_cancelled(error: Exception | None, operation: str) -> Exception:
+    if isinstance(error, RDMACancelledError) and error.failures:  # Go's, which says how far it got
+        return error.with_traceback(None)  # whose frames would keep the memory
+    return RDMACancelledError(f"the {operation} was cancelled")
 
 
 def _torch_modes() -> list[Any]:

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"math/rand/v2"
 	"slices"
 	"sync"
@@ -64,6 +65,38 @@ type Step struct {
 	GPU     bool // its local memory is on one
 	Seed    uint64
 	Timeout time.Duration
+	Cancels bool // when that time is up, and has no timeout
+}
+
+// giveUpAfter returns a context that is cancelled after some time, or else has that as its deadline.
+func giveUpAfter(limit time.Duration, cancels bool) (context.Context, context.CancelFunc) {
+	if !cancels {
+		return context.WithTimeout(context.Background(), limit)
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	timer := time.AfterFunc(limit, cancel)
+	return ctx, func() {
+		timer.Stop()
+		cancel()
+	}
+}
+
+// runUntil is giveUpAfter for an action, which is ended by its transfer's own timeout or Cancel.
+func runUntil(action *rdma.Action, limit time.Duration, cancels bool) error {
+	if !cancels {
+		return must(action.Start(limit)).Wait(context.Background())
+	}
+	t := must(action.Start(rdma.NoTimeout))
+	defer time.AfterFunc(limit, t.Cancel).Stop()
+	return t.Wait(context.Background())
+}
+
+// givenUp is the kind of error that those end with.
+func givenUp(cancels bool) string {
+	if cancels {
+		return "cancelled"
+	}
+	return "timeout"
 }
 
 // Outcome is how a Step ended.
@@ -90,13 +123,16 @@ func outcomeOf(err error) (o Outcome) {
 				kind = known.Error()
 			}
 		}
+		if errors.Is(f.Err, context.Canceled) {
+			kind = "cancelled"
+		}
 		o.Kinds = append(o.Kinds, kind)
 	}
 	return o
 }
 
 func (c *Child) Do(s Step, o *Outcome) error {
-	ctx, cancel := context.WithTimeout(context.Background(), s.Timeout)
+	ctx, cancel := giveUpAfter(s.Timeout, s.Cancels)
 	defer cancel()
 	if s.Kind == "drop" {
 		*o = outcomeOf(c.manager.Drop(ctx, s.Buffer))
@@ -133,7 +169,12 @@ func (c *Child) Do(s Step, o *Outcome) error {
 			return err
 		}
 	}
-	if *o = outcomeOf(action.Run(ctx)); s.Kind == "read" && o.Kinds == nil {
+	if s.Cancels {
+		*o = outcomeOf(runUntil(action, s.Timeout, true))
+	} else {
+		*o = outcomeOf(action.Run(ctx))
+	}
+	if s.Kind == "read" && o.Kinds == nil {
 		o.Data = bytes.Clone(local.load().inner())
 	}
 	c.quarantine.add(local)
@@ -150,5 +191,17 @@ func (c *Child) Cut(seed uint64, _ *bool) error {
 			}
 		}
 	}
+	return nil
+}
+
+// LookAround asks what is in flight, which has to make sense whatever the peers are doing.
+func (c *Child) LookAround(_ bool, count *int) error {
+	all := c.manager.InFlight()
+	for _, a := range all {
+		if a.Peer == "" || a.Operation == "" || a.Done < 0 || a.Done > a.Bytes || a.Age < 0 {
+			return fmt.Errorf("in flight: %+v", a)
+		}
+	}
+	*count = len(all)
 	return nil
 }

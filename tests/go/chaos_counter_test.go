@@ -2,7 +2,6 @@ package rdma_test
 
 import (
 	"bytes"
-	"context"
 	"errors"
 	"math/rand/v2"
 	"slices"
@@ -31,10 +30,11 @@ type HubStep struct {
 	Kind    string
 	Fill    byte
 	Timeout time.Duration
+	Cancels bool // as a Step's
 }
 
 func (c *Child) Coordinate(s HubStep, o *Outcome) (err error) {
-	ctx, cancel := context.WithTimeout(context.Background(), s.Timeout)
+	ctx, cancel := giveUpAfter(s.Timeout, s.Cancels)
 	defer cancel()
 	action, local, value := c.manager.NewAction(), bytes.Repeat([]byte{s.Fill}, s.Weights.Size()), int64(0)
 	defer action.Release()
@@ -85,7 +85,7 @@ func (c *chaos) coordinate(random *rand.Rand) {
 	if s.Kind == "pull" {
 		s.Timeout = 100 * time.Millisecond
 	} else if random.IntN(20) == 0 {
-		s.Timeout = time.Duration(1+random.IntN(3000)) * time.Microsecond
+		s.Timeout, s.Cancels = time.Duration(1+random.IntN(3000))*time.Microsecond, random.IntN(2) == 0
 	}
 	h.mu.Lock()
 	signalled := int64(len(h.olds))
@@ -99,7 +99,7 @@ func (c *chaos) coordinate(random *rand.Rand) {
 	}
 	if o.Kinds != nil {
 		unconfirmed := s.Kind == "push" && o.Kinds[0] == "unreachable"
-		if !unconfirmed && !h.owner.killed.Load() && (o.Kinds[0] != "timeout" || s.Timeout == patience) {
+		if !unconfirmed && !h.owner.killed.Load() && (o.Kinds[0] != givenUp(s.Cancels) || s.Timeout == patience) {
 			c.Errorf("a %s failed for no reason: %s", s.Kind, o.Message)
 		}
 		c.count(s.Kind + " " + o.Kinds[0])

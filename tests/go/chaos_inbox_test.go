@@ -1,7 +1,6 @@
 package rdma_test
 
 import (
-	"context"
 	"encoding/binary"
 	"math/rand/v2"
 	"slices"
@@ -18,19 +17,20 @@ type Mailing struct {
 	Inbox, Target rdma.Buffer
 	Sender        string
 	Timeouts      []time.Duration
+	Cancels       bool // as a Step's
 }
 
 func (c *Child) SendMessages(m Mailing, outcomes *[]Outcome) error {
 	for i, timeout := range m.Timeouts {
 		action := notifying(c.manager, m.Inbox, m.Sender+strconv.Itoa(i+1))
 		must(0, action.Write(m.Target, binary.NativeEndian.AppendUint64(nil, uint64(i+1))))
-		*outcomes = append(*outcomes, outcomeOf(must(action.Start(timeout)).Wait(context.Background())))
+		*outcomes = append(*outcomes, outcomeOf(runUntil(action, timeout, m.Cancels)))
 		action.Release()
 	}
 	return nil
 }
 
-// sendMessages has holders notify one inbox, with some timeouts that are too short. Each one's messages have
+// sendMessages has holders notify one inbox, and give some up too soon. Each one's messages have
 // to arrive in order and once at most, and all that succeeded have to be there.
 func (c *chaos) sendMessages(random *rand.Rand) bool {
 	b := c.create(c.anyOwner(random), 3*8, random)
@@ -46,7 +46,7 @@ func (c *chaos) sendMessages(random *rand.Rand) bool {
 	var all sync.WaitGroup
 	for i := range mailings {
 		m, a := &mailings[i], c.anyHolder(random)
-		*m = Mailing{inbox, must(b.Slice(8*i, 8*i+8)), "abc"[i : i+1], slices.Repeat([]time.Duration{patience}, 20)}
+		*m = Mailing{inbox, must(b.Slice(8*i, 8*i+8)), "abc"[i : i+1], slices.Repeat([]time.Duration{patience}, 20), i == 0}
 		for range 3 {
 			m.Timeouts[random.IntN(len(m.Timeouts))] = time.Duration(1+random.IntN(500)) * time.Microsecond
 		}
@@ -70,7 +70,7 @@ func (c *chaos) sendMessages(random *rand.Rand) bool {
 		for at, o := range outcomes[i] {
 			if o.Kinds == nil && !slices.Contains(numbers, at+1) {
 				c.Errorf("message %d was lost: %v", at+1, numbers)
-			} else if o.Kinds != nil && (o.Kinds[0] != "timeout" || m.Timeouts[at] == patience) {
+			} else if o.Kinds != nil && (o.Kinds[0] != givenUp(m.Cancels) || m.Timeouts[at] == patience) {
 				c.Errorf("a notify failed for no reason: %s", o.Message)
 			}
 		}

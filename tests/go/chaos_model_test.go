@@ -124,6 +124,8 @@ func (j *chaoticJob) moveAtRandom(random *rand.Rand, writes bool) {
 	}
 	if random.IntN(2) == 0 {
 		m.Timeout = patience
+	} else if random.IntN(2) == 0 {
+		m.Timeout, m.Cancels = m.Timeout/20, true
 	}
 	j.move(j.anyHolder(random), m)
 }
@@ -136,8 +138,8 @@ func (j *chaoticJob) move(a *actor, m ModelMove) (moved Moved, ok bool) {
 	kind := map[bool]string{false: "model read", true: "model write"}[m.Writes]
 	if moved.Kinds != nil {
 		excused := map[string]bool{
-			"timeout":     m.Timeout != patience,
-			"unreachable": j.broken() || m.Writes && strings.Contains(moved.Message, "may or may not have counted"),
+			givenUp(m.Cancels): m.Timeout != patience,
+			"unreachable":      j.broken() || m.Writes && strings.Contains(moved.Message, "may or may not have counted"),
 		}
 		if !excused[moved.Kinds[0]] {
 			j.Errorf("a %s failed for no reason: %s", kind, moved.Message)

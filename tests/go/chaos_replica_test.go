@@ -157,6 +157,7 @@ func (c *chaos) useAtRandom(e *chaoticEngine, random *rand.Rand) {
 	time.Sleep(time.Duration(random.IntN(60)) * time.Millisecond)
 	o := Order{Kind: oneOf(random, "pull", "pull", "pull", "pull", "fetch", "fetch", "fetch", "move", "change", "spoil")}
 	o.Array, o.Timeout = random.IntN(len(e.Arrays)), oneOf(random, time.Second, time.Second, time.Duration(1+random.IntN(20_000))*time.Microsecond)
+	o.Cancels = random.IntN(2) == 0
 	if random.IntN(20) == 0 {
 		o.AtLeast = int64(random.IntN(3 * era))
 	}
@@ -172,8 +173,8 @@ func (c *chaos) order(e *chaoticEngine, o Order) (seen Seen, ok bool) {
 	}
 	fills := o.Kind == "pull" || o.Kind == "apply"
 	switch ok = seen.Kinds == nil; {
-	case !ok && seen.Kinds[0] == "timeout" && o.Timeout != patience:
-		c.count("replica timeout")
+	case !ok && seen.Kinds[0] == givenUp(o.Cancels) && o.Timeout != patience:
+		c.count("replica " + seen.Kinds[0])
 	case !ok && o.Kind == "apply" && (strings.Contains(seen.Message, "nothing to apply") || seen.Message == rdma.ErrNotFetched.Error()):
 	case !ok:
 		c.Errorf("a replica's %s failed for no reason: %s", o.Kind, seen.Message)

@@ -66,7 +66,7 @@ type chaos struct {
 }
 
 // TestChaos has processes on mixed routes create, read, write and drop at random,
-// with short timeouts, while they are killed, frozen and cut off. Meanwhile they go
+// with short timeouts and cancels, while they are killed, frozen and cut off. Meanwhile they go
 // through the episodes, one after another, train a model, and keep replicas of another.
 // The seed fixes the choices, though not their timing.
 func TestChaos(t *testing.T) {
@@ -79,7 +79,8 @@ func TestChaos(t *testing.T) {
 	frozen.freeze()
 
 	// On a slow machine it goes on until everything has happened.
-	expected := []string{"read", "write", "drop", "add", "pull", "freeze", "cut", "model", "model read", "model write"}
+	expected := []string{"read", "write", "drop", "add", "pull", "freeze", "cut", "model", "model read", "model write",
+		"read cancelled", "write cancelled"}
 	for _, e := range episodes {
 		expected = append(expected, e.name)
 	}
@@ -190,6 +191,7 @@ func (c *chaos) requireReleased(b *modelled) {
 
 func (c *chaos) disturb(random *rand.Rand) {
 	time.Sleep(time.Duration(random.IntN(60)) * time.Millisecond)
+	c.ask(c.anyOwner(random), "LookAround", true, new(int))
 	i := random.IntN(len(c.actors))
 	switch a, roll := c.actors[i].Load(), random.IntN(20); {
 	case roll == 0:
@@ -227,8 +229,8 @@ func (c *chaos) operate(random *rand.Rand) {
 	}
 	s := Step{Buffer: b.Buffer, Pieces: 1 + random.IntN(1<<random.IntN(12)), Seed: uint64(random.Uint32()), Timeout: patience}
 	s.Strided, s.GPU = random.IntN(6) == 0, useGPU && random.IntN(2) == 0
-	if random.IntN(5) == 0 {
-		s.Timeout = time.Duration(1+random.IntN(1<<random.IntN(15))) * time.Microsecond
+	if random.IntN(4) == 0 {
+		s.Timeout, s.Cancels = time.Duration(1+random.IntN(1<<random.IntN(15)))*time.Microsecond, random.IntN(2) == 0
 	}
 	switch roll := random.IntN(40); {
 	case roll == 0 || (b.dropped.Load() || b.owner.killed.Load()) && roll < 12:
@@ -249,9 +251,9 @@ func (c *chaos) step(a *actor, b *modelled, s Step) (o Outcome, ok bool) {
 		return o, false
 	}
 	excused := map[string]bool{
-		"timeout":     s.Timeout != patience,
-		"dropped":     b.dropping.Load() && s.Kind != "drop",
-		"unreachable": b.owner.killed.Load() && s.Kind != "drop",
+		givenUp(s.Cancels): s.Timeout != patience,
+		"dropped":          b.dropping.Load() && s.Kind != "drop",
+		"unreachable":      b.owner.killed.Load() && s.Kind != "drop",
 	}
 	switch {
 	case slices.ContainsFunc(o.Kinds, func(kind string) bool { return !excused[kind] }):

@@ -240,6 +240,7 @@ type ModelMove struct {
 	Writes  bool
 	Seed    uint64
 	Timeout time.Duration
+	Cancels bool // as a Step's
 }
 
 // Moved is how a ModelMove ended. Its Value is the version.
@@ -257,7 +258,7 @@ func (m ModelMove) prepare(manager *rdma.Manager) (move func() (Moved, error), r
 	}
 	plan := must(newPlan(local, rdma.PlanOptions{}))
 	return func() (moved Moved, _ error) {
-		ctx, cancel := context.WithTimeout(context.Background(), m.Timeout)
+		ctx, cancel := giveUpAfter(m.Timeout, m.Cancels)
 		defer cancel()
 		version, err := plan.Run(ctx)
 		if moved.Outcome = outcomeOf(err); err != nil {

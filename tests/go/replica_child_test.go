@@ -208,6 +208,7 @@ type Order struct {
 	AtLeast int64
 	Array   int // for a kind that changes one
 	Timeout time.Duration
+	Cancels bool // as a Step's
 }
 
 // Seen is how an Order ended, and what the replica is like afterwards.
@@ -224,7 +225,7 @@ func (c *Child) Operate(o Order, seen *Seen) error {
 	f := followerOf(o.ID)
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	ctx, cancel := context.WithTimeout(context.Background(), o.Timeout)
+	ctx, cancel := giveUpAfter(o.Timeout, o.Cancels)
 	defer cancel()
 	before := c.manager.Stats().Replicas
 	value, err := c.operate(ctx, f, o)

@@ -62,7 +62,7 @@ def test_ended_future_has_let_go_of_its_memory(stalled):
     peer, buffer = stalled
     local = bytearray(64)
     future = buffer.read_into(local, timeout=0.05)
-    with pytest.raises(RDMATimeoutError, match="timed out after 50ms"):
+    with pytest.raises(RDMATimeoutError, match="timed out after 50ms at 0 of 64 bytes"):
         future.get()
     local.append(0)  # a BufferError while it is exported
     peer.resume()
@@ -77,7 +77,7 @@ def test_running_out_of_patience_leaves_the_transfer_going(stalled):
     local = bytearray(64)
     future = buffer.read_into(local)
     for wait in (future.get, future.exception):
-        with pytest.raises(TimeoutError) as caught:
+        with pytest.raises(TimeoutError, match="at 0 of 64 bytes") as caught:
             wait(0.01)
         assert type(caught.value) is TimeoutError
     assert not future.done()
@@ -193,6 +193,8 @@ def test_ctrl_c_interrupts_get(route, stalled):
         ("PeerUnreachableError", ConnectionError),
         ("BufferDroppedError", RuntimeError),
         ("RDMAUnavailableError", RuntimeError),
+        ("RdmaInitError", monarch_rdma.RDMAUnavailableError),
+        ("RDMACancelledError", RuntimeError),
         ("UnsupportedTypeError", TypeError),
     ],
 )
@@ -216,3 +218,23 @@ def test_asyncio_wait_works_or_says_what_to_give_it(owner):
 
     done, pending = asyncio.run(asyncio.wait_for(main(), PATIENCE))
     assert (len(done), pending, local) == (1, set(), pattern(MIB))
+
+
+@pytest.mark.host_only
+def test_only_a_process_with_no_backend_raises_monarchs_error(spawn):
+    buffer = spawn("tcp").expose(8)
+    with monarch_rdma.configured(rdma_allow_tcp_fallback=False, rdma_disable_ibverbs=True):
+        with pytest.raises(monarch_rdma.RdmaInitError, match="RDMA is not available"):
+            monarch_rdma.RDMABuffer(bytearray(8))
+        assert type(buffer.read_into(bytearray(8)).exception()) is monarch_rdma.RDMAUnavailableError
+
+
+def test_concurrent_futures_end_with_ours(owner, stalled):
+    local = bytearray(MIB)
+    stuck = stalled[1].read_into(bytearray(64))
+    good, bad = owner.expose(MIB).read_into(local).as_concurrent(), stuck.as_concurrent()
+    assert concurrent.futures.wait([good, bad], PATIENCE, "FIRST_COMPLETED") == ({good}, {bad})
+    assert (good.result(), local) == (None, pattern(MIB))
+    assert (bad.running(), bad.cancel(), stuck.done()) == (True, False, False)
+    stuck.cancel()
+    assert bad.exception(PATIENCE) is stuck.exception() is stuck.as_concurrent().exception(0)

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import logging
+import re
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -312,7 +313,7 @@ def test_timeout_names_its_length_and_its_cause_and_keeps_the_version(owner):
             "timed out after 0.01 s: an earlier pull or fetch has not ended"
         )
         assert isinstance(waiting.exception(), RDMATimeoutError)
-        assert str(waiting.exception()).endswith("timed out after 0.25 s: version 7 has not come")
+        assert re.search(r"timed out after 0.25 s with .*value.*: version 7 has not come$", str(waiting.exception()))
         owner.freeze()
         assert str(replica.pull(timeout=0.05).exception()).endswith("0.05 s: it has not answered")
         assert replica.version == 0

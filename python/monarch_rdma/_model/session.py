@@ -12,6 +12,7 @@ from .._local.gpu import current_stream, ordinals_of
 from .._local.guard import backing_of, guard, worth_guarding
 from .._local.strided import describe, written_by
 from .._native import hot
+from .._steps import within_step
 from .contents import Contents, Entry
 
 T = TypeVar("T")
@@ -45,12 +46,12 @@ class Plan(_runtime.GoObject):
 
 
 class Session(_runtime.GoObject):
-    __slots__ = ("_contents", "_plans", "_warned", "changing", "forks")
+    __slots__ = ("_contents", "_plans", "_warned", "changing", "forks", "handle")
 
     def __init__(self, handle: bytes) -> None:
         core = _native.load()
         super().__init__(core, core.OpenModel(handle))
-        self.forks = _runtime.forks
+        self.forks, self.handle = _runtime.forks, handle
         self._contents: Contents | None = None
         self._plans: list[Plan] = []
         self._warned: dict[str, int] = {}  # the generation in which each was last given
@@ -75,7 +76,7 @@ class Session(_runtime.GoObject):
             self._warned[message] = generation
 
     def refresh(self, timeout: float) -> Future[None]:
-        return begin(self.core.RefreshModel, timeout, (self.id,), self)
+        return within_step(begin(self.core.RefreshModel, timeout, (self.id,), self))
 
     def kept_plan(self, request: Request, tensors: object) -> tuple[Plan | None, Memory, object]:
         """The plan, if there is one for a dict of just those tensors; their memory; and what a new one is known by."""

@@ -59,16 +59,16 @@ class Operations:
         session.warn(self._core.Unmatched(session.id, list(self._seen.marks)), stacklevel=3)
 
     def pull(self, at_least: int, deadline: Deadline) -> Future[int]:
-        return self._start(self._repeat(self._pull, at_least, deadline), deadline)
+        return self._start("pull", self._repeat(self._pull, at_least, deadline), deadline)
 
     def fetch(self, at_least: int, deadline: Deadline) -> Future[int]:
-        return self._start(self._repeat(self._fetch, at_least, deadline), deadline)
+        return self._start("fetch", self._repeat(self._fetch, at_least, deadline), deadline)
 
     def apply(self) -> int:
         if self._turns.queue:
             raise ValueError("cannot apply while a pull or a fetch is under way: wait for it first")
         deadline = Deadline(60)
-        return self._start(self._apply(deadline), deadline).get()
+        return self._start("apply", self._apply(deadline), deadline).get()
 
     def close(self) -> None:
         self.closed = True
@@ -82,9 +82,9 @@ class Operations:
         if self.closed:
             raise ValueError("the replica is closed")
 
-    def _start(self, steps: Steps[int], deadline: Deadline) -> Future[int]:
+    def _start(self, operation: str, steps: Steps[int], deadline: Deadline) -> Future[int]:
         deadline.on_wake = self._check_open
-        return self._turns.take(steps, deadline)
+        return self._turns.take(steps, deadline, operation, self._owners.session.handle)
 
     def _repeat(self, attempt: _Attempt, at_least: int, deadline: Deadline) -> Steps[int]:
         pause = _FIRST_PAUSE

@@ -21,7 +21,7 @@ class Turns:
         self.queue: list[Future[None]] = []
         """One for each operation that has not ended. The first is running."""
 
-    def take(self, steps: Steps[T], deadline: Deadline) -> Future[T]:
+    def take(self, steps: Steps[T], deadline: Deadline, operation: str, handle: bytes) -> Future[T]:
         turn: Future[None]
         turn, end = promise(lambda _: None)
         claim = allocate_lock()  # by whoever is to end the turn
@@ -39,7 +39,7 @@ class Turns:
 
         try:
             self.queue.append(turn)
-            return run_steps(run())
+            return run_steps(run(), operation, handle)
         except BaseException:
             if claim.acquire(False):
                 self._leave(turn, end)

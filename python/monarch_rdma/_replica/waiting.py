@@ -58,6 +58,7 @@ class Deadline:
         finally:
             timer.cancel()
             wake()
+        napping.get()  # which raises after a cancel
         self.on_wake()
 
 
