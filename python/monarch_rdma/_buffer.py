@@ -35,7 +35,7 @@ class RDMABuffer(hot.Buffer, Handle):
         core = _runtime.core or _runtime.start()
         address, size, keeper, _ = locate(data, False)
         if size:
-            _runtime.warn_of_tcp(core)
+            _runtime.check_backend(core)
         if (gpu := ordinal_of(keeper) if _runtime.gpus else HOST) != HOST:
             await_stream(gpu)
         guarded, immutable = guard(keeper, address, size, data), type(keeper) is memoryview and keeper.readonly

@@ -37,6 +37,10 @@ class RdmaInitError(RDMAUnavailableError):
     """This process's backend is set up so that it cannot be used. The name is Monarch's."""
 
 
+class BadSettingError(RdmaInitError, ValueError):
+    """A setting from the environment or from Monarch cannot work. Users know it by its two bases."""
+
+
 class UnsupportedTypeError(RDMAError, ValueError, TypeError):
     """The object is not memory that can be transferred."""
 

@@ -17,7 +17,7 @@ from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, cast
 
 from . import _stdlib
-from ._errors import from_report
+from ._errors import BadSettingError, from_report
 
 if TYPE_CHECKING:
     from ._core_type import Core
@@ -62,7 +62,10 @@ def load() -> Core:
                 raise ImportError(f"monarch_rdma cannot load its native module: {error}", name=_NAME) from error
         if not _ready:
             prefixes = ("MONARCH_", "CUDA_", "NCCL_")
-            _core.Configure(chosen, {k: v for k, v in os.environ.items() if k.startswith(prefixes)})
+            try:
+                _core.Configure(chosen, {k: v for k, v in os.environ.items() if k.startswith(prefixes)})
+            except ValueError as error:
+                raise BadSettingError(*error.args) from None
             _ready = True
             if _loads == 1:  # a fork does not repeat its parent's warnings
                 for message in _core.StrayVariables([name for name, value in os.environ.items() if value]):
@@ -75,6 +78,12 @@ def load_if_possible() -> Core | None:
         return load()
     except ImportError:
         return None
+
+
+def configure(core: Core, settings: dict[str, str]) -> None:
+    """Changes settings, all or none. Their variables are read again, and win."""
+    variables = ("CUDA_VISIBLE_DEVICES", *(f"MONARCH_{name.upper()}" for name in settings))
+    core.Configure(settings, {name: os.environ.get(name, "") for name in variables})
 
 
 def imported(name: str) -> Any:

@@ -44,7 +44,7 @@ class StateDictBuffer(SpelledHandle, Mapping[str, TensorBuffer]):
     ) -> None:
         version, snapshots = check_version(version), check_snapshots(snapshots)
         source = Snapshots(state_dict, dtype, snapshots) if snapshots else InPlace(state_dict, dtype, bool(readonly))
-        _runtime.warn_of_tcp(source.core)
+        _runtime.check_backend(source.core)
         self._set(source.open(version))
 
     def _set(self, handle: bytes) -> None:

@@ -29,7 +29,7 @@ class TensorBuffer(SpelledHandle):
     def __init__(self, tensor: Any, *, readonly: bool = False) -> None:
         core = _runtime.core or _runtime.start()
         local = describe(tensor, False)
-        _runtime.warn_of_tcp(core)
+        _runtime.check_backend(core)
         layout, handle = local.layout, from_base64(expose(local, bool(readonly)))
         self._describe(handle, layout.whole or layout.shape, layout.dtype, layout.itemsize, layout.numpy)
 

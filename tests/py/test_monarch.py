@@ -59,8 +59,9 @@ class Worker(Actor):
     @endpoint
     def backends(self):
         inherited = monarch_rdma.get_rdma_backend()
-        with monarch.configured(rdma_allow_tcp_fallback=True):
+        with monarch.configured(rdma_disable_ibverbs=True, rdma_allow_tcp_fallback=True):
             inside = monarch_rdma.get_rdma_backend()
+        monarch.configure(rdma_disable_ibverbs=True, rdma_allow_tcp_fallback=False)
         return inherited, inside, monarch_rdma.get_rdma_backend()
 
 monarch.configure(rdma_disable_ibverbs=True, rdma_allow_tcp_fallback=False)
