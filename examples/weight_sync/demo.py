@@ -1,6 +1,6 @@
 """Starts a trainer and two engines, which share nothing but a path, and compares their outputs at each version.
 
-On the way the trainer is killed, and starts again from version 0.
+On the way the trainer is killed, and starts again from version 0. Later an engine is killed as it begins a pull.
 """
 
 import json
@@ -8,11 +8,13 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 LESSONS = [[14862, 5811], [5074, 3700]]  # for each life of the trainer, the names that it learns
+ENGINE_KILLED_AT = 5074
 TOLERANCE = 1e-3  # the engines sum in another order
 
 
@@ -35,9 +37,13 @@ class Program:
             sys.exit(f"{self.process.args!r} has ended with status {self.process.wait()}")
         return json.loads(line)
 
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
 
-def compare(trainer: Program, engines: dict[str, Program]) -> bool:
-    expected, same = trainer.answer(), True
+
+def compare(expected: Any, engines: dict[str, Program]) -> bool:
+    same = True
     print(f"trainer: version {expected['version']} says {expected['text']!r}")
     for name, engine in engines.items():
         engine.send(expected["prompt"])
@@ -58,13 +64,19 @@ def main() -> int:
         }
         for life, lessons in enumerate(LESSONS):
             trainer = Program(stack, "trainer.py", path)
-            results.append(compare(trainer, engines))
+            results.append(compare(trainer.answer(), engines))
             for lesson in lessons:
                 trainer.send(lesson)
-                results.append(compare(trainer, engines))
+                expected = trainer.answer()
+                if lesson == ENGINE_KILLED_AT:
+                    engines["the engine that pulls"].send(expected["prompt"])
+                    time.sleep(0.02)
+                    engines["the engine that pulls"].kill()
+                    print("the engine that pulls has been killed, and starts again")
+                    engines["the engine that pulls"] = Program(stack, "engine.py", path)
+                results.append(compare(expected, engines))
             if life == 0:
-                trainer.process.kill()
-                trainer.process.wait()
+                trainer.kill()
                 print("the trainer has been killed, and starts again")
     print("at every version, both engines gave the trainer's output" if all(results) else "THE OUTPUTS DIFFER")
     return 0 if all(results) else 1
