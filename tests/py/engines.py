@@ -15,6 +15,16 @@ ANYWHERE = environment(rdma_host=None) | {
 # With this, no process outlives the test.
 CONTAINED = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", sys.executable]
 
+# Arguments for Python that run torchrun. Nearly all of a short job's time goes on importing torch in each rank,
+# so the second imports it once and forks them. Each still gets a seed of its own.
+TORCHRUN = ["-m", "torch.distributed.run"]
+_PRELOAD = """
+import os, torch._dynamo, torch.distributed.fsdp, torch.distributed.run, torch.distributed.tensor.parallel
+os.register_at_fork(after_in_child=torch.default_generator.seed)
+torch.distributed.run.main()
+"""
+FORKING_TORCHRUN = ["-c", _PRELOAD, "--start-method=fork", "--run-path"]
+
 
 def needs(*modules):
     missing = [module for module in modules if not find_spec(module)]

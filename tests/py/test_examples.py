@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from engines import ANYWHERE, CONTAINED, needs
+from engines import ANYWHERE, CONTAINED, FORKING_TORCHRUN, TORCHRUN, needs
 from releases import RELEASES
 from support import ROOT, environment, run
 
@@ -38,7 +38,7 @@ def test_every_example_has_a_test():
     [
         (example("reshard.py"), "reader 3 has its 2097152 bytes, and moved 2097152"),
         (example("kv_cache.py"), "no other page has changed|24 requests gave one process's tokens"),
-        (example("replay_buffer.py"), "1000 experiences from 4 actors, each exactly once"),
+        (example("replay_buffer.py"), "1000 experiences from 4 actors, each exactly once|no sample was torn"),
     ],
     ids=["reshard.py", "kv_cache.py", "replay_buffer.py"],
 )
@@ -57,23 +57,37 @@ def test_released_demo_runs_without_a_model_hub(versions, tmp_path):
 
 
 @needs("transformers")
-def test_demo_engines_follow_a_trainer_that_restarts(tmp_path):
+def test_demo_engines_follow_a_trainer_that_restarts_and_one_restarts_too(tmp_path):
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
     printed = run(sys.executable, ROOT / "examples/weight_sync/demo.py", env=environment() | offline).stdout
     for engine in ("pulls", "fetches"):
         assert re.findall(rf"the engine that {engine}: version (\d+)", printed) == list("012012")
+    assert "the engine that pulls has been killed" in printed
     assert "both engines gave the trainer's output" in printed
+
+
+@needs("torch")
+@runs("healing.py")
+def test_killed_workers_heal_and_go_round_a_source_that_dies(versions):
+    for path in versions():
+        done = run(sys.executable, path)
+        printed = done.stdout
+        assert "Traceback" not in done.stderr
+        assert re.findall(r"workers \[(.*)\] were identical", printed) == ["0, 1, 2", "0, 1", "1, 2", "0, 1, 2"]
+        assert re.findall("gave up on a source: (.*)", printed) == ["PeerUnreachableError"]
 
 
 @needs("torch")
 @runs("fsdp_to_tp.py")
 @pytest.mark.parametrize(("nodes", "route"), [(1, "memory"), (2, "tcp")])
 def test_fsdp2_ranks_train_while_others_pull_their_shards(versions, two_hosts, nodes, route):
-    torchrun = f"-m torch.distributed.run --nnodes {nodes} --nproc-per-node {6 // nodes} --master-addr 198.51.100.1"
+    options = f"--nnodes {nodes} --nproc-per-node {6 // nodes} --master-addr 198.51.100.1"
     for path in versions():
+        # The example's own command is run as it stands, so its ranks also exit as Python usually does.
+        torchrun = TORCHRUN if (path.parent.parent, nodes) == (ROOT, 1) else FORKING_TORCHRUN
         launches = [
             subprocess.Popen(
-                [*host.wrapper, *CONTAINED, *torchrun.split(), f"--node-rank={rank}", path],
+                [*host.wrapper, *CONTAINED, *torchrun, *options.split(), f"--node-rank={rank}", path],
                 env=ANYWHERE,
                 stdout=subprocess.PIPE,
                 text=True,
