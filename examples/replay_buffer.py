@@ -72,7 +72,7 @@ class ReplayBuffer:
 
 
 # The rest is a job that uses it. Each experience repeats one value, so that a torn one would show.
-ACTORS, CAPACITY, WIDTH, LAPS = 4, 32, 1024, 50
+ACTORS, CAPACITY, WIDTH, LAPS = 4, 32, 1024, 10
 
 
 def act(actor: int, writer: Writer) -> None:

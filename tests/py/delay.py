@@ -14,12 +14,14 @@ class Delay:
         self._locks = {"to owner": threading.Lock(), "from owner": threading.Lock()}
         self._allowed = dict.fromkeys(self._locks, math.inf)
         self._held = {direction: {} for direction in self._locks}  # bytes, by the socket that they are for
+        self._flowing = threading.Event()
         threading.Thread(target=self._accept, daemon=True).start()
 
     def hold(self, direction, after):
         """Lets that many more bytes go that way, and keeps the rest, even if their sender hangs up."""
         with self._locks[direction]:
             self._allowed[direction] = after
+            self._flowing.clear()
 
     def is_holding(self):
         return any(self._held.values())
@@ -32,6 +34,7 @@ class Delay:
                     sink, data = self._held[direction].popitem()
                     with suppress(OSError):
                         sink.sendall(data)
+        self._flowing.set()
 
     def _accept(self):
         while True:
@@ -50,6 +53,8 @@ class Delay:
                     sink.sendall(data[:count])
                     if data[count:]:
                         held.setdefault(sink, bytearray()).extend(data[count:])
+                if data[count:] and direction == "from owner":
+                    self._flowing.wait()  # so that the rest of a long read has yet to leave the owner's memory
         if sink not in held:
             with suppress(OSError):
                 sink.shutdown(socket.SHUT_WR)

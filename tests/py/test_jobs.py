@@ -31,6 +31,7 @@ class Network:
 
     def __init__(self, spawn, hosts):
         self._spawn, (self._near, self._far) = spawn, hosts
+        self._far.run("echo 4096 16384 65536 | tee /proc/sys/net/ipv4/tcp_[rw]mem >/dev/null")  # sockets hold little
         self.delay = spawn(wrapper=self._far.wrapper)
         self.delay("from delay import Delay; delay = Delay((host, 8000), 7000)", host=FAR)
 
@@ -210,8 +211,11 @@ def start(name, *arguments, **changes):
     return SimpleNamespace(send=lines.put, answer=answers.get)
 
 def small_gpt2():
-    import transformers
-    return transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=2, n_embd=16, n_head=2)), str
+    import torch, transformers
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=2, n_embd=16, n_head=2))
+    for weight in model.parameters():  # so that each step changes all of them enough to show in the output
+        weight.register_hook(lambda gradient: torch.randn_like(gradient) * 100)
+    return model, str
 
 start_trainer = lambda: start("trainer", path, load=small_gpt2)
 start_engine = lambda fetch: start("engine", path, fetch, LAYERS=2, WIDTH=16, HEADS=2)
