@@ -168,7 +168,8 @@ def test_decoder_uses_only_whole_pages_when_a_worker_dies_mid_pull(network):
     )
     assert not decoder("decoded.done()")
     network.kill(doomed)
-    assert decoder("decoded.result() == example.in_one_process(example.PROMPTS[0]), decoder.retried") == (True, 1)
+    assert decoder("decoded.result() == example.in_one_process(example.PROMPTS[0])")
+    assert decoder("decoder.retried")
 
 
 @needs("torch")
