@@ -1,12 +1,10 @@
-"""vLLM's own models, pulled from FSDP2 ranks, hold what `load_weights` gives them. scripts/test-vllm runs this."""
-
-from concurrent.futures import ThreadPoolExecutor
+"""vLLM's own models, pulled from FSDP2 ranks, hold what `load_weights` gives them."""
 
 import pytest
+from groups import Group
 from models import MODELS
 
 from monarch_rdma import StateDictBuffer
-from support import Peer
 
 TRAINERS = 3
 
@@ -52,24 +50,6 @@ SimpleNamespace(
     elements=sum(int(theirs.count_nonzero()) for _, theirs in pairs),  # which leaves out the padding
 )
 """
-
-
-class Group(list):
-    def __init__(self, size):
-        super().__init__(Peer() for _ in range(size))
-        for rank, peer in enumerate(self):
-            peer("None", rank=rank)
-
-    def __call__(self, source, /, **variables):
-        for peer in self:
-            peer.start(source, **variables)
-        with ThreadPoolExecutor(len(self)) as pool:  # which takes every answer, even if one is an error
-            answers = [pool.submit(peer.finish) for peer in self]
-        return [answer.result() for answer in answers]
-
-    def kill(self):
-        for peer in self:
-            peer.kill()
 
 
 @pytest.fixture(scope="module")
