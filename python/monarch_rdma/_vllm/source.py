@@ -30,7 +30,7 @@ class SourceState:
     def refresh(self) -> None:
         """Goes through the source once, as every rank has to."""
         metadata = {meta.name: meta for meta in self._source.metadata}
-        tensors, names = {}, []
+        tensors, names = dict[str, Any](), []
         for name, tensor in self._source.iter_local() if self._local else self._source.iter_full():
             names.append(name)
             if (meta := metadata.get(name)) is None:

@@ -22,6 +22,13 @@ ENGINES = {
     "quantized": ("llama", False, "auto", {"quantization": "fp8_per_tensor"}),
 }
 
+# As a deep sleep does, this changes the weights without torch's knowledge. No checkpoint has attention's own scales.
+DISCARD = """
+for name, parameter in llm.apply_model(lambda model: model)[0].named_parameters():
+    if ".attn." not in name:
+        parameter.data.zero_()
+"""
+
 
 @pytest.fixture(scope="module", params=ENGINES)
 def engine(request, tmp_path_factory):
@@ -89,8 +96,7 @@ def test_update_with_nothing_new_fills_everything_again(engine):
         for _ in range(3):
             update(engine, message(weights, 0))
             assert engine.holds(1)
-            # As a deep sleep does, this changes the weights without torch's knowledge.
-            engine.peer("llm.apply_model(lambda model: [p.data.zero_() for p in model.parameters()] and None)")
+            engine.peer(DISCARD)
             assert not engine.holds(1)
 
 

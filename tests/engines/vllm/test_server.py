@@ -4,8 +4,8 @@ import sys
 
 import pytest
 import requests
-from llms import PROMPT, SMOL, save, serve
 from groups import Group
+from llms import PROMPT, SMOL, save, serve
 
 from support import ROOT, run
 
