@@ -25,7 +25,7 @@ load_general_plugins()
 assert "monarch_rdma" in WeightTransferEngineFactory._registry
 plugin.load()()
 assert "monarch_rdma._vllm.worker" not in sys.modules
-assert "/monarch_rdma/" not in open("/proc/self/maps").read()
+assert "/monarch_rdma/_core" not in open("/proc/self/maps").read()  # which would start Go
 """
     run(sys.executable, "-c", FIND + program)
 
