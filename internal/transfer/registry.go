@@ -32,7 +32,7 @@ func (r *Registry) Begin(t *Transfer, operations int, timeout time.Duration) err
 	if r.Closed() {
 		return fault.ErrClosed
 	}
-	t.registry, t.operations, t.timeout, t.holds = r, operations, timeout, 1
+	t.registry, t.operations, t.timeout, t.holds = r, int32(operations), timeout, 1
 	t.progress, t.parts = &t.ownProgress, t.onePart[:0]
 	return nil
 }

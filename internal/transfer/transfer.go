@@ -30,16 +30,16 @@ type Transfer struct {
 	Result int64
 
 	registry    *Registry
-	operations  int
 	timeout     time.Duration
 	progress    *Progress // ownProgress, or that of the transfer that this is a step of
 	ownProgress Progress
 	ended       latch.Latch
-	isStep      bool // of another transfer, which counts its failures in the statistics
+	operations  int32
 
 	mu        sync.Mutex
 	holds     int32
 	waitedFor bool // a waiter has looked for a reply, and may not look again
+	isStep    bool // of another transfer, which counts its failures in the statistics; never changes
 	then      func()
 	parts     []Part
 	onePart   [1]Part // room for the usual case
@@ -147,7 +147,7 @@ func (t *Transfer) unlockAndRelease() {
 		if !t.isStep {
 			t.registry.Stats.addFailures(e.Failures)
 		}
-		e.Operations = t.operations
+		e.Operations = int(t.operations)
 	}
 	if t.timer != nil {
 		t.timer.Stop()
@@ -222,7 +222,7 @@ func (t *Transfer) PerformAs(subject Subject, f func(context.Context) (int64, er
 		var err error
 		t.Result, err = f(ctx)
 		if step, ok := errors.AsType[*fault.TransferError](err); ok {
-			t.operations = step.Operations
+			t.operations = int32(step.Operations)
 			return step.Failures
 		}
 		if err == nil {

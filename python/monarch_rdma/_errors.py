@@ -34,7 +34,7 @@ class RDMAUnavailableError(RDMAError):
 
 
 class RdmaInitError(RDMAUnavailableError):
-    """This process's backend is set up so that it cannot be used. The name is Monarch's."""
+    """This process's backend cannot be started as it is configured. The name is Monarch's."""
 
 
 class UnsupportedTypeError(RDMAError, ValueError, TypeError):

@@ -211,12 +211,13 @@ def test_cancel_reaches_a_replica_that_asks_a_frozen_owner_for_its_tables(owner)
     owner("from test_operating import Module; weights = StateDictBuffer(Module())")
 
     class Freezing(Module):
-        armed = False
+        armed, freeze = False, owner.freeze
 
         def state_dict(self):  # as the pull looks at its state, which then no longer fits
             if self.armed:
-                owner.freeze()
-                self.armed, self.w = False, np.zeros(3)
+                self.freeze()
+                self.freeze = int
+                return {"w": self.w, "unknown": np.zeros(3)}
             return super().state_dict()
 
     weights, state = owner("weights"), Freezing()

@@ -30,7 +30,8 @@ def read_into(session: Session, state: Any, strict: bool, timeout: float) -> Fut
     if plan is None or any(plan.contents.outlines):
         target = Target(state, strict)
         if not (by_itself and target.only_tensors):
-            return run_steps(_read(session, target, strict, timeout, lambda version, _: version), "read", session.handle)
+            steps = _read(session, target, strict, timeout, lambda version, _: version)
+            return run_steps(steps, "read", session.handle)
         deadline = time.monotonic() + timeout
         plan, memory, _ = _plan(session, request, target.choose, deadline)
         timeout = _left(deadline)
