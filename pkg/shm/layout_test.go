@@ -19,9 +19,9 @@ func TestSharedLayoutMatchesVersion1(t *testing.T) {
 	assert.Equal(t, []uintptr{0, 4096, 4, 4096, 65 * 4096}, []uintptr{
 		unsafe.Offsetof(b.taken), unsafe.Offsetof(b.leases), unsafe.Offsetof(b.leases[0].slots), unsafe.Sizeof(lease{}), unsafe.Sizeof(*b),
 	})
-	n := &b.notes[0]
+	var n note
 	assert.Equal(t, []uintptr{2048, 0, 8, 16, 32}, []uintptr{
-		unsafe.Offsetof(b.notes), unsafe.Offsetof(n.began), unsafe.Offsetof(n.bytes), unsafe.Offsetof(n.kind), unsafe.Sizeof(*n),
+		unsafe.Offsetof(b.notes), unsafe.Offsetof(n.began), unsafe.Offsetof(n.bytes), unsafe.Offsetof(n.kind), unsafe.Sizeof(n),
 	})
 	assert.EqualValues(t, 16, unsafe.Offsetof(canary{}.scratch))
 }
