@@ -19,7 +19,7 @@ borrow() {
 run_contained() {
 	local directory=$PWD/$1 user=() command
 	shift
-	command=(-m pytest --timeout 900 "$directory" "$@")
+	command=(-m pytest --disable-plugin-autoload -p pytest_timeout --timeout 900 "$directory" "$@")
 	[[ ${1-} != bench ]] || command=("$directory/bench.py" "${@:2}")
 	((EUID == 0)) || user=(--map-root-user)
 	export PYTHONPATH=$PWD/python:$PWD/examples/engines:$directory
