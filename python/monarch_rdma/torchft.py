@@ -89,7 +89,9 @@ class RDMATransport(CheckpointTransport):  # type: ignore[misc]
                 if latest["step"] == step:
                     found = "its tensors were still on their way"
                     with suppress(BufferDroppedError):
-                        changes, parts = StateDictBuffer.from_bytes(latest["handle"]).read(timeout=_left(deadline)).get()
+                        changes, parts = (
+                            StateDictBuffer.from_bytes(latest["handle"]).read(timeout=_left(deadline)).get()
+                        )
                         if not changes:
                             return _Unpickler(parts).load()
                     found = "it has withdrawn that step"  # and offers it again if it fails to commit

@@ -6,6 +6,7 @@ actor_rollout_ref.rollout.checkpoint_engine.custom_backend_module=monarch_rdma.v
 
 from __future__ import annotations
 
+import asyncio
 import itertools
 import json
 import math
@@ -55,7 +56,9 @@ class _Link:
         self._size, self._timeout = size, timeout
         self._tables = memoryview(bytearray(2 * _TABLE))
         self._buckets = torch.empty(2 * size, dtype=torch.uint8, device=device)
-        self.own = _Peer(RDMABuffer(self._tables, readonly=True), RDMABuffer(self._buckets, readonly=True), RDMASignal())
+        self.own = _Peer(
+            RDMABuffer(self._tables, readonly=True), RDMABuffer(self._buckets, readonly=True), RDMASignal()
+        )
         self.previous: _Peer | None = None
         self.following: _Peer | None = None
 
@@ -212,12 +215,23 @@ class _Engine(CheckpointEngine):  # type: ignore[misc]
     async def receive_weights(self, global_steps: int | None = None) -> AsyncIterator[tuple[str, torch.Tensor]]:
         """As from verl's own engines, a tensor is valid only until the next is asked for."""
         link, _ = self._begin("receive")
+
+        def give_up(task: asyncio.Task[Any]) -> None:
+            if task.cancelled() or task.exception():
+                link.drop()
+
+        # If our consumer raises, its traceback keeps this generator suspended, and nothing is thrown into it.
+        consumer = asyncio.current_task()
+        assert consumer is not None
+        consumer.add_done_callback(give_up)
         try:
             async for named in link.receive(global_steps):
                 yield named
         except BaseException:
             link.drop()
             raise
+        finally:
+            consumer.remove_done_callback(give_up)
 
 
 CheckpointEngineRegistry.register("monarch_rdma")(_Engine)

@@ -148,6 +148,18 @@ def test_trainer_that_fails_midway_fails_every_worker_and_the_next_update_is_who
     assert together(trainer.send_weights(weights), *map(load, rollouts))[1:] == [fingerprints(weights)] * 3
 
 
+def test_server_that_fails_midway_fails_its_neighbours(chain):
+    trainer, first, middle, last = chain(3)
+
+    async def fail():
+        weights = middle.receive_weights()
+        await anext(weights)
+        raise MemoryError
+
+    errors = together(trainer.send_weights(layers()), load(first), fail(), load(last))
+    assert [*map(type, errors)] == [BufferDroppedError, BufferDroppedError, MemoryError, BufferDroppedError]
+
+
 def test_another_step_is_refused_and_the_trainer_still_runs_its_collectives(chain):
     (trainer, rollout), stream = chain(1), iter(layers())
     sent, got = together(trainer.send_weights(stream, global_steps=4), load(rollout, 5))
