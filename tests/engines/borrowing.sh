@@ -24,7 +24,7 @@ run_contained() {
 	((EUID == 0)) || user=(--map-root-user)
 	export PYTHONPATH=$PWD/python:$PWD/examples/engines:$directory
 	export GLOO_SOCKET_IFNAME=lo MONARCH_RDMA_HOST=127.0.0.1 OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES=
-	# UCX looks for devices in /sys. The shell stays, to reap orphans.
+	# The shell stays, to reap orphans.
 	exec unshare "${user[@]}" --net --pid --fork --kill-child --mount-proc \
-		sh -ec 'mount -t sysfs sysfs /sys; ip link set lo up; python "$@"; exit' sh "${command[@]}"
+		sh -ec 'ip link set lo up; python "$@"; exit' sh "${command[@]}"
 }
