@@ -4,6 +4,7 @@ import (
 	"context"
 	"log/slog"
 	"sync"
+	"time"
 
 	"monarch_rdma/internal/link"
 	"monarch_rdma/internal/region"
@@ -14,8 +15,8 @@ import (
 // maxOpen is how many requests of one stream are worked on at once.
 const maxOpen = 64
 
-// Server is a process's block service. For its models it prepares blocks, and says who copies
-// from whom. For its replicas it gives out the blocks that they have.
+// Server is a process's block service. For its models it prepares blocks, says who copies from
+// whom, and keeps a roster. For its replicas it gives out the blocks that they have.
 type Server struct {
 	regions *region.Table
 	// mayInline reports whether payload may leave in a reply, which is to say by TCP.
@@ -23,16 +24,17 @@ type Server struct {
 	log       func(level slog.Level, format string, args ...any)
 	working   chan struct{} // has one for each request that is using a core
 
-	mu     sync.Mutex
-	offers map[wire.BufferID]*offer  // by contact
-	rounds map[wire.BufferID]*rounds // by gate
+	mu      sync.Mutex
+	offers  map[wire.BufferID]*offer  // by contact
+	rounds  map[wire.BufferID]*rounds // by gate
+	rosters map[wire.BufferID]*roster // likewise
 }
 
 // NewServer returns one that has to be an exporter of the table.
 func NewServer(regions *region.Table, mayInline func() bool, log func(slog.Level, string, ...any)) *Server {
 	return &Server{
 		regions: regions, mayInline: mayInline, log: log, working: make(chan struct{}, transport.Cores),
-		offers: map[wire.BufferID]*offer{}, rounds: map[wire.BufferID]*rounds{},
+		offers: map[wire.BufferID]*offer{}, rounds: map[wire.BufferID]*rounds{}, rosters: map[wire.BufferID]*roster{},
 	}
 }
 
@@ -50,9 +52,10 @@ func (s *Server) Service() link.Service {
 				stream.Idle()
 			}
 		}
+		end := new(streamEnd)
 		methods := map[wire.Method]link.Method{
 			wire.PrepareMethod: s.prepare, wire.ReportMethod: s.report, wire.QuitMethod: s.quit,
-			wire.TakeMethod: s.take, wire.OverlapMethod: s.overlap,
+			wire.TakeMethod: s.take, wire.OverlapMethod: s.overlap, wire.CheckInMethod: s.checkIn(end), wire.RosterMethod: s.listReplicas,
 		}
 		for code, method := range methods {
 			methods[code] = func(ctx context.Context, body []byte) (wire.Status, []byte) {
@@ -62,6 +65,9 @@ func (s *Server) Service() link.Service {
 			}
 		}
 		link.Answer(stream, methods, maxOpen, wire.MaxBody)
+		if !stream.Reclaimed() {
+			end.Store(new(time.Now()))
+		}
 	}}
 }
 
@@ -76,6 +82,7 @@ func (s *Server) Released(r *region.Region) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.rounds, r.ID)
+	delete(s.rosters, r.ID)
 	delete(s.offers, r.ID)
 }
 

@@ -3,7 +3,8 @@
 import argparse
 import sys
 
-from . import RDMAError, __version__, _bench, _doctor
+from . import RDMAError, __version__, _bench, _doctor, _inspect, _pull
+from ._terminal import complain
 
 
 def main() -> int:
@@ -12,13 +13,15 @@ def main() -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _doctor.add_command(commands.add_parser("doctor", help="show which route each kind of peer gets, and why"))
     _bench.add_command(commands.add_parser("bench", help="measure transfers, on this host or between two"))
+    _inspect.add_command(commands.add_parser("inspect", help="show a published model, its ranks and its replicas"))
+    _pull.add_command(commands.add_parser("pull", help="save one version of a published model as safetensors"))
     arguments = parser.parse_args()
     try:
         return int(arguments.run(arguments))
     except KeyboardInterrupt:
         return 130
     except (RDMAError, ImportError, OSError, ValueError) as error:
-        print(f"{parser.prog}: {error}", file=sys.stderr)
+        complain(error)
         return 1
 
 

@@ -89,6 +89,24 @@ def lookup(name: str | os.PathLike[str], *, store: Any = None, timeout: float | 
             raise RDMATimeoutError(f"found no handle at {os.fspath(name)!r} within {timeout} s: {found}")
 
 
+def read_model(path: str) -> StateDictBuffer:
+    """The model that is published at a path now, whether or not its owners answer."""
+    _check(path, None)
+    core = _native.load()
+    if not (data := _read_file(path)):
+        why = "the file is empty" if os.path.exists(path) else "there is no such file"
+        raise OSError(f"nothing is published at {path!r}: {why}")
+    if not data.startswith(_MAGIC):
+        raise ValueError(f"{path!r} is not a handle that `publish` wrote")
+    try:
+        kind = _CLASSES[core.Kind(data)]
+    except ValueError as error:
+        raise ValueError(f"cannot read the handle at {path!r}: {error}") from None
+    if kind is not StateDictBuffer:
+        raise ValueError(f"{path!r} is not a model: it has a handle of type {kind.__name__}, not StateDictBuffer")
+    return StateDictBuffer.from_bytes(data)
+
+
 def _check(name: object, store: Any) -> None:
     if store is not None and not (callable(getattr(store, "set", None)) and callable(getattr(store, "get", None))):
         raise UnsupportedTypeError(f"a store has the methods set and get, which {type(store).__name__} has not")
