@@ -58,6 +58,7 @@ func (r *Replica) bring(ctx context.Context, deadline time.Time, target *store) 
 		r.found(target, s)
 		return session.Result{Version: s.held.number}, nil
 	}
+	defer r.entering(&err)()
 	routes, err := r.routes(ctx)
 	if err != nil {
 		return result, err
@@ -75,6 +76,7 @@ func (r *Replica) bring(ctx context.Context, deadline time.Time, target *store) 
 			return err
 		}
 		r.host.CountWith(ctx, f.progress)
+		r.filling(f, routes)
 		return f.run(ctx)
 	})
 	if err != nil {

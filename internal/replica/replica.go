@@ -53,6 +53,8 @@ type Replica struct {
 	closed context.Context
 	close  context.CancelFunc
 
+	presence presence
+
 	turn    chan struct{} // held by whoever uses the fields from here to mu
 	tensors []Tensor
 	loader  Loader

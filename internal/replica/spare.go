@@ -75,6 +75,7 @@ func (r *Replica) Apply(ctx context.Context) (int64, error) {
 }
 
 func (r *Replica) copySpare(ctx context.Context) error {
+	defer r.checkIn()
 	needed := r.state.needs(r.plan, r.spare.held.stamps)
 	r.setHeld(&r.state, held{})
 	for _, w := range r.plan.waves {

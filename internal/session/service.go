@@ -135,6 +135,8 @@ func (h *modelStream) apply(method wire.Method, body []byte) (reply replier, slo
 			versions := wire.ParseRange(body)
 			return h.withRank(&versions, (*Rank).look), false
 		}
+	case wire.ActivityMethod:
+		return h.activity(body), false
 	case wire.FetchMethod:
 		if request, err := wire.ParseFetch(body); err == nil {
 			return h.withRank(&request.Gate, func(r *Rank) (wire.Status, []byte) { return wire.OK, r.page(&request) }), false

@@ -186,6 +186,7 @@ func (r *Replica) start(operation string, atLeast int64, timeout time.Duration,
 		for {
 			s := ModelSession{r.manager, r.core.Model()}
 			if !r.core.HasReached(atLeast) {
+				defer r.core.Awaiting(atLeast)()
 				if _, err := step(ctx, func() (*Transfer, error) { return s.StartWait(atLeast, NoTimeout) }); err != nil {
 					return err
 				}
