@@ -1,4 +1,4 @@
-"""Shows text that another process chose, such as a key or a host's name, so that a terminal takes none of it for a command."""
+"""Shows text that another process chose, such as a key, so that a terminal takes none of it for a command."""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from commands import COMMAND, SPELLED, UNRULY, command, inspect, report, seen
-from monarch_rdma import RDMASignal, Replica, StateDictBuffer, TensorShard, publish
+from monarch_rdma import RDMASignal, Replica, StateDictBuffer, TensorShard, _publish, publish
 from support import PATIENCE, environment
 
 pytestmark = pytest.mark.host_only
@@ -113,6 +113,8 @@ def test_it_shows_an_update_and_the_replica_that_waits_for_it(path):
         found = seen(path, lambda found: found["replicas"][0]["version"] == 1)
         assert (found["ranks"][0]["state"], found["replicas"][0]["share"]) == ("ready", False)
         with weights.updating():
+            pass
+        with weights.updating():
             pulling = replica.pull(timeout=PATIENCE)
             seen(path, lambda found: found["ranks"][0]["waiting_readers"])
             pulling.cancel()
@@ -173,9 +175,12 @@ def test_a_long_list_of_keys_is_cut_unless_asked_for_and_can_be_piped(path):
 
 def test_what_is_not_a_published_model_is_refused_by_name(path):
     def refusal():
-        return command("inspect", path, status=1).stderr
+        with pytest.raises(ValueError) as raised:
+            _publish.read_model(str(path))
+        return str(raised.value)
 
-    assert f"nothing is published at '{path}': there is no such file" in refusal()
+    expected = f"monarch-rdma: nothing is published at '{path}': there is no such file\n"
+    assert command("inspect", path, status=1).stderr == expected
     path.write_text("weights")
     assert "is not a handle that `publish` wrote" in refusal()
     with StateDictBuffer(model()) as weights:

@@ -17,6 +17,7 @@ import pytest
 
 from commands import COMMAND, SPELLED, UNRULY, command, saved, seen
 from monarch_rdma import StateDictBuffer, TensorShard, publish
+from monarch_rdma._pull.saving import Destination
 from support import MIB, PATIENCE, environment, pattern, run
 
 pytestmark = pytest.mark.host_only
@@ -134,8 +135,13 @@ def test_ctrl_c_during_the_read_leaves_the_file_and_the_gate(path, file, weights
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_during_the_write_leaves_the_file(path, file, weights, number):
-    stalled_disk = after(f"import os, time; os.fsync = lambda _: (os.kill(os.getpid(), {number}), time.sleep(1000))")
-    assert not run(*stalled_disk, "pull", path, file, status=128 + number, timeout=PATIENCE).stderr
+    slow_write = after(f"""import os, safetensors
+def write(specs, *_):
+    os.kill(os.getpid(), {number})
+    for _ in range(100_000):
+        safetensors.serialize(specs)
+safetensors.serialize_file = write""")
+    assert not run(*slow_write, "pull", path, file, status=128 + number, timeout=PATIENCE).stderr
     assert file.read_bytes() == b"old"
 
 
@@ -171,8 +177,9 @@ def test_a_frozen_or_dead_owner_is_named(path, file, spawn):
 
 
 def test_a_bad_destination_or_a_missing_extra_is_named(path, file, weights):
-    assert "it is not a regular file" in command("pull", path, file.parent, status=1).stderr
-    assert "No such file or directory" in command("pull", path, file.parent / "nowhere/model", status=1).stderr
+    for bad, cause in ((file.parent, "it is not a regular file"), (file.parent / "no/model", "No such file")):
+        with pytest.raises(OSError, match=f"cannot write '{bad}': {cause}"), Destination(str(bad)):
+            pass
     assert "is the published handle" in command("pull", path, path, status=1).stderr
     done = run(*after("import sys; sys.modules['safetensors'] = None"), "pull", path, file, status=1)
     assert done.stderr.endswith("pip install 'monarch_rdma[safetensors]'\n")

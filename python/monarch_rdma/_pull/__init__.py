@@ -29,10 +29,14 @@ def main(arguments: argparse.Namespace) -> int:
     timeout, weights = seconds(arguments.timeout), read_model(arguments.path)
     if os.path.exists(arguments.file) and os.path.samefile(arguments.path, arguments.file):
         raise ValueError(f"{arguments.file!r} is the published handle: save the model under another name")
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the scratch folder is removed
-    with saving.Destination(arguments.file) as destination:
-        version = reading.read(weights, timeout, saving.check)
-        destination.save(version)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that the scratch folder is removed
+    try:
+        with saving.Destination(arguments.file) as destination:
+            version = reading.read(weights, timeout, saving.check)
+            destination.save(version)
+    except (KeyboardInterrupt, SystemExit) as stop:
+        # A thread may still be inside the library, and would abort the process if it came back as Python shuts down.
+        os._exit(128 + (signal.SIGTERM if isinstance(stop, SystemExit) else signal.SIGINT))
     contents = f"{counted(len(version.tensors), 'tensor')}, {size(version.size)}"
     print(f"saved version {version.number} in {printable(arguments.file)}: {contents}")
     return 0
