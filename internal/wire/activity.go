@@ -1,6 +1,6 @@
 package wire
 
-// ActivityMethod, of the model service, takes the Range of a gate and is answered by an Activity.
+// ActivityMethod takes the Range of a gate, in the model service, and is answered by an Activity.
 const ActivityMethod Method = 32
 
 // Activity is what is going on at a gate, for people to look at. No transfer depends on it.
