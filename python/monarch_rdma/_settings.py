@@ -11,7 +11,8 @@ from . import _monarch, _native, _runtime
 def configure(**settings: object) -> None:
     """Changes settings for this process and its forks: all of them, or none and raises ValueError.
 
-    A variable named MONARCH_ and the setting in capitals wins over this, and this over Monarch's own. None restores a default.
+    A variable named MONARCH_ and the setting in capitals wins over this, and this over Monarch's own.
+    None restores a default.
     """
     _change({name: _as_text(name, value) for name, value in settings.items()})
 

@@ -20,11 +20,11 @@ pytestmark = [pytest.mark.host_only, pytest.mark.timeout(900), needs("torch", "s
 
 
 def lend_packages(venv):
-    """Lets a venv find every package of ours but this project, so that pip downloads no gigabytes."""
+    """Lets a venv find our packages, so that it downloads no gigabytes. It gets its own pip, or ours would be run."""
     borrowed = venv / "borrowed"
     borrowed.mkdir()
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
-        if "monarch_rdma" not in entry.name:
+        if not re.search(r"monarch_rdma|^pip\b", entry.name):
             (borrowed / entry.name).symlink_to(entry)
     (next(venv.glob("lib/python*/site-packages")) / "borrowed.pth").write_text(str(borrowed))
 
@@ -68,7 +68,7 @@ def test_tutorial(kind, tmp_path, tmp_path_factory, two_hosts, terminals):
     lend_packages(tmp_path / "env")
     variables = {name: value for name, value in BARE.items() if name != "MONARCH_RDMA_HOST"} | {
         "PATH": f"{Path(sys.executable).parent}:{BARE['PATH']}",
-        "SOURCE": source if kind == "git" else source.as_uri(),
+        "SOURCE": str(source),
     }
     options = {"cwd": tmp_path, "env": variables}
     run("bash", "-ec", blocks.pop("on each host").text, **options)
