@@ -42,6 +42,7 @@ def pull(name: str, version: int) -> float:
 
 def pull_again(name: str, count: int) -> tuple[float, float]:
     """For each pull, the TCP segments with data that it has sent, and the bytes that it has received."""
+    time.sleep(1)  # the pull before has yet to tell the owner, for `inspect`, what it got
     sockets = Sockets()
     for _ in range(count):
         _replicas[name].pull().get()
