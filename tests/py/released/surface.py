@@ -4,6 +4,7 @@ It describes how things are called and not how they are made, so a method may mo
 """
 
 import argparse
+import ast
 import collections.abc
 import importlib
 import inspect
@@ -11,11 +12,13 @@ import json
 import pkgutil
 import runpy
 import types
+from pathlib import Path
 from unittest import mock
 
 # Special methods that programs do not call. The tests of pickles cover the second line.
 MACHINERY = {"__init__", "__new__", "__del__", "__init_subclass__", "__subclasshook__", "__annotate_func__"}
 MACHINERY |= {"__getstate__", "__setstate__", "__reduce__", "__reduce_ex__", "__getnewargs__"}
+ENGINES = {"torchft", "verl", "vllm"}  # their plug-ins cannot be imported without them
 UNBOUND = (classmethod, staticmethod, types.ClassMethodDescriptorType, types.BuiltinFunctionType)
 
 
@@ -91,12 +94,29 @@ def command_line():
             return parse.call_args.args[0]
 
 
+def describe_source(module, text):
+    """Without importing it: a plug-in's public classes, with their fields and their constructors' parameters."""
+    yield f"monarch_rdma.{module}", {"kind": "module"}
+    for node in ast.parse(text).body:
+        if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
+            name = f"monarch_rdma.{module}.{node.name}"
+            yield name, {"kind": "class"}
+            for member in node.body:
+                if isinstance(member, ast.AnnAssign):
+                    yield f"{name}.{member.target.id}", {"kind": "field"}
+                elif isinstance(member, ast.FunctionDef) and member.name == "__init__":
+                    for parameter in (*member.args.args[1:], *member.args.kwonlyargs):
+                        yield f"{name}({parameter.arg}=)", {"kind": "parameter"}
+
+
 def describe_package():
     import monarch_rdma
 
     found = dict(describe_module(monarch_rdma))
     for module in pkgutil.iter_modules(monarch_rdma.__path__):
-        if not module.name.startswith("_"):
+        if module.name in ENGINES:
+            found.update(describe_source(module.name, Path(monarch_rdma.__path__[0], f"{module.name}.py").read_text()))
+        elif not module.name.startswith("_"):
             found.update(describe_module(importlib.import_module(f"monarch_rdma.{module.name}")))
     found["monarch_rdma.__version__"] = {"kind": type(monarch_rdma.__version__).__name__}
     found.update({f"stats()[{key!r}]": {"kind": type(value).__name__} for key, value in monarch_rdma.stats().items()})

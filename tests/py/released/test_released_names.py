@@ -33,6 +33,7 @@ def test_python_names_parameters_and_commands_are_kept(release):
     assert Path(old["file"]).is_relative_to(release.site)
     assert not Path(new["file"]).is_relative_to(release.site)
     assert {"monarch_rdma.RDMABuffer.read_into", "monarch_rdma.ray.register"} <= old["names"].keys()
+    assert "monarch_rdma.torchft.RDMATransport(snapshot=)" in new["names"]
     assert "able to take bulk" in old["names"]["monarch-rdma bench --case"]["traits"]
     assert list(surface.breaks(old["names"], new["names"])) == []
 
