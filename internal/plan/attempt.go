@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"context"
 	"errors"
 	"sync/atomic"
 	"time"
@@ -54,6 +55,9 @@ func (a *attempt) Abort(cause error) {
 
 // Help implements [transfer.Part].
 func (a *attempt) Help(limit time.Duration) { a.conn.Help(&a.job, limit) }
+
+// Root is for staging, which runs a job as steps of its transfer.
+func (a *attempt) Root() context.Context { return a.run.transfer.Root() }
 
 // maxQuick is the most bytes that may arrive within a brief poll.
 const maxQuick = 64 << 10

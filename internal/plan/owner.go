@@ -73,10 +73,9 @@ func (o *Owner) move(ctx context.Context, kind wire.Kind, offers wire.Routes, re
 		batch.group(o.keyOf(&Bound{op: ops[0], kind: kind, offers: offers, gpu: remote})).addAll(ops)
 		step.run.Start(&step.Transfer, &batch, o.Routes.Router.Allowed())
 		step.Detach()
+		noteRoutes(ctx, &step.Transfer) // at once, in case it gets stuck; and again, since it may have had to dial
 		err = step.Wait(ctx)
-		if larger := transfer.From(ctx); larger != nil {
-			larger.Progress().Take(step.Progress().Taken())
-		}
+		noteRoutes(ctx, &step.Transfer)
 	}
 	if err == nil {
 		return nil
@@ -92,4 +91,10 @@ func (o *Owner) move(ctx context.Context, kind wire.Kind, offers wire.Routes, re
 		failed[ops[i].Index] = err
 	}
 	return failed
+}
+
+func noteRoutes(ctx context.Context, step *transfer.Transfer) {
+	if larger := transfer.From(ctx); larger != nil {
+		larger.Progress().Take(step.Progress().Taken())
+	}
 }

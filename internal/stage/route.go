@@ -42,7 +42,11 @@ func (r *route) Cancel(job *transport.Job) {
 }
 
 func (r *route) Start(job *transport.Job) {
-	ctx, cancel := context.WithCancelCause(context.Background())
+	ctx := context.Background()
+	if owner, ok := job.Observer.(interface{ Root() context.Context }); ok {
+		ctx = owner.Root() // so that the job's transfer hears which routes its copies take
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
 	r.running.Store(job, cancel)
 	if !job.OnEnd(func() { r.Cancel(job) }) {
 		r.Cancel(job)

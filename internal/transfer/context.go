@@ -21,6 +21,9 @@ func (t *Transfer) Context() context.Context {
 	return t.ctx
 }
 
+// Root returns a context that never ends, and in which [From] finds t.
+func (t *Transfer) Root() context.Context { return (*root)(t) }
+
 // From returns the transfer that a context was derived from, or nil.
 func From(ctx context.Context) *Transfer {
 	t, _ := ctx.Value(rootKey{}).(*Transfer)
