@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"os"
 	"slices"
 	"sync"
 	"time"
@@ -48,7 +49,8 @@ func (q *quarantine) err() error {
 
 // Create exposes a buffer whose memory is poisoned the moment that it is released.
 func (c *Child) Create(e Exposure, b *rdma.Buffer) (err error) {
-	g := e.place(e.Seed)
+	// The owner may still be packing for a read that was given up when the next write lands. Nobody gets those bytes.
+	g := placeUnwatched(pattern(e.Size, e.Seed), e.Shared || os.Getenv(childVariable) == "mapped", e.GPU)
 	*b, err = c.expose(g.inner(), rdma.OnGPU(g.gpu), rdma.OnRelease(func(id uint64) {
 		c.released.Store(id, true)
 		c.quarantine.add(g)
