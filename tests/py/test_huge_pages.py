@@ -1,5 +1,7 @@
 """Huge pages go where they are promised and nowhere else, and change no byte."""
 
+import time
+
 import pytest
 
 from monarch_rdma import _doctor
@@ -33,6 +35,16 @@ def is_expected(count, wanted):
     return MODE == "always" or bool(count) == (wanted and MODE == "madvise")
 
 
+def moves_soon(owner):
+    """A move is given up if the kernel has no huge page free, or finds the small ones busy. So tests try afresh."""
+    deadline = time.monotonic() + 2
+    while not is_expected(owner("huge(data)"), wanted=True):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.005)
+    return True
+
+
 @pytest.fixture
 def start(spawn):
     def start(route="memory", **settings):
@@ -56,24 +68,28 @@ def test_untouched_destination_gets_them_only_where_it_is_filled(start, route):
 
 def test_buffer_that_is_read_again_and_again_moves_to_them_and_does_not_grow(start):
     owner, holder = start(), start()
-    buffers = owner(
-        """
-        once, off, sparse, data = all = [untouched(size) for _ in range(4)]
-        for memory, advice in zip(all, ("DONTDUMP", "RANDOM", "SEQUENTIAL", "DONTFORK")):
-            memory.obj.madvise(getattr(mmap, f"MADV_{advice}"))  # so that no mappings are merged
-        once[:] = off[:] = data[:] = pattern(size)
-        sparse[:: 1 << 20] = bytes(size >> 20)
-        resident = mapped(sparse, "Rss")
-        with configured(rdma_disable_huge_pages=True):
-            unwilling = RDMABuffer(off)
-        RDMABuffer(once), unwilling, RDMABuffer(sparse), RDMABuffer(data)
-        """,
-        size=SIZE,
-    )
-    holder("data = bytearray(size)", size=SIZE)
-    for buffer, reads in zip(buffers, (2, 4, 4, 4), strict=True):  # which is also the order of any moves
-        holder("for _ in range(reads): buffer.read_into(data).get()", buffer=buffer, reads=reads)
-    eventually(lambda: is_expected(owner("huge(data)"), wanted=True))
+
+    def attempt():
+        buffers = owner(
+            """
+            once, off, sparse, data = all = [untouched(size) for _ in range(4)]
+            for memory, advice in zip(all, ("DONTDUMP", "RANDOM", "SEQUENTIAL", "DONTFORK")):
+                memory.obj.madvise(getattr(mmap, f"MADV_{advice}"))  # so that no mappings are merged
+            once[:] = off[:] = data[:] = pattern(size)
+            sparse[:: 1 << 20] = bytes(size >> 20)
+            resident = mapped(sparse, "Rss")
+            with configured(rdma_disable_huge_pages=True):
+                unwilling = RDMABuffer(off)
+            RDMABuffer(once), unwilling, RDMABuffer(sparse), RDMABuffer(data)
+            """,
+            size=SIZE,
+        )
+        holder("data = bytearray(size)", size=SIZE)
+        for buffer, reads in zip(buffers, (2, 4, 4, 4), strict=True):  # which is also the order of any moves
+            holder("for _ in range(reads): buffer.read_into(data).get()", buffer=buffer, reads=reads)
+        return moves_soon(owner)
+
+    eventually(attempt)
     assert is_expected(owner("huge(once) + huge(off) + huge(sparse)"), wanted=False)
     assert owner('mapped(sparse, "Rss") == resident')
     holder("data[:] = bytes(size); buffer.read_into(data).get()")
@@ -82,9 +98,14 @@ def test_buffer_that_is_read_again_and_again_moves_to_them_and_does_not_grow(sta
 
 def test_shared_memory_moves_to_them_where_it_is_in_use_and_loses_no_write(start):
     owner, holder = start(), start()
-    buffer = owner("data = shared_bytes(2 * size); data[size:] = pattern(size); RDMABuffer(data[size:])", size=SIZE)
-    for seed in range(2, 8):  # while it is being moved
-        holder("buffer.write_from(pattern(size, seed)).get()", buffer=buffer, size=SIZE, seed=seed)
-        assert owner("data[size:] == pattern(size, seed)", seed=seed)
-    eventually(lambda: is_expected(owner("data[size:] == pattern(size, seed) and huge(data)"), wanted=True))
+
+    def attempt():
+        buffer = owner("data = shared_bytes(2 * size); data[size:] = pattern(size); RDMABuffer(data[size:])", size=SIZE)
+        for seed in range(2, 8):  # while it is being moved
+            holder("buffer.write_from(pattern(size, seed)).get()", buffer=buffer, size=SIZE, seed=seed)
+            assert owner("data[size:] == pattern(size, seed)", seed=seed)
+        return moves_soon(owner)
+
+    eventually(attempt)
+    assert owner("data[size:] == pattern(size, seed)")
     assert owner('mapped(data, "Rss")') <= SIZE + 2 * MIB

@@ -25,6 +25,14 @@ pytest.importorskip("safetensors", "0.8", reason="safetensors 0.8 is not install
 pytest.importorskip("tqdm", reason="tqdm is not installed")
 
 
+@pytest.fixture(autouse=True)
+def _children_hear_ctrl_c():
+    """A shell's background job ignores SIGINT, and passes that on unless it has a handler."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "weights"
