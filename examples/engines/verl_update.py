@@ -45,7 +45,7 @@ class Trainer(ActorRolloutRefWorker):  # type: ignore[misc]
             bucket_size=config.update_weights_bucket_megabytes << 20,
             **config.engine_kwargs.get(config.backend, {}),
         )
-        self.model = torch.nn.Sequential(torch.nn.Embedding(5001, 256), *(torch.nn.Linear(256, 256) for _ in range(9)))
+        self.model = torch.nn.Sequential(torch.nn.Embedding(5001, 768), *(torch.nn.Linear(768, 768) for _ in range(9)))
         fully_shard(self.model)
         self.optimizer = torch.optim.AdamW(self.model.parameters())
         self.actor = SimpleNamespace(engine=SimpleNamespace(get_per_tensor_param=lambda: (self.weights(), None)))

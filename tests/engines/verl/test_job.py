@@ -17,7 +17,7 @@ from monarch_rdma import stats
 
 
 class FailingServer(Server):
-    """Fails after a few weights at step 100, and dies there at step 200."""
+    """Fails after a few weights at step 100, and dies there at step 200. Many buckets are left, so nobody finishes."""
 
     async def update_weights(self, weights, global_steps, **_):
         if global_steps in (100, 200):
