@@ -144,16 +144,5 @@ func describeReplicas(roster wire.Roster) []replicaReport {
 	return all
 }
 
-// routeNames lists routes as users know them, from the fastest.
-func routeNames(routes wire.Routes) []string {
-	if routes&wire.SameHost != 0 {
-		routes |= wire.Memory
-	}
-	names := []string{}
-	for _, route := range []wire.Routes{wire.Memory, wire.Verbs, wire.TCP} {
-		if routes&route != 0 {
-			names = append(names, route.String())
-		}
-	}
-	return names
-}
+// routeNames is never nil, which JSON would have as null.
+func routeNames(routes wire.Routes) []string { return append([]string{}, routes.Names()...) }

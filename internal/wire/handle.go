@@ -89,6 +89,19 @@ func (r Routes) String() string {
 	return "none"
 }
 
+// Names lists the routes as users know them, from the fastest.
+func (r Routes) Names() (names []string) {
+	if r&SameHost != 0 {
+		r |= Memory
+	}
+	for _, route := range [...]Routes{Memory, Verbs, TCP} {
+		if r&route != 0 {
+			names = append(names, route.String())
+		}
+	}
+	return names
+}
+
 // Range is a run of bytes in a buffer, with the key that opens it.
 type Range struct {
 	ID           BufferID

@@ -44,7 +44,7 @@ func (m *Manager) InFlight() []Activity {
 	return all
 }
 
-func routeName(routes wire.Routes) string { return cmp.Or(strings.Join(namesOf(routes), "+"), "none") }
+func routeName(routes wire.Routes) string { return cmp.Or(strings.Join(routes.Names(), "+"), "none") }
 
 // visitors joins the copies that one holder makes side by side.
 func (s *server) visitors() (all []Activity) {

@@ -114,16 +114,7 @@ func (t *Transfer) Wait(ctx context.Context) error {
 }
 
 // Transports names the routes that the transfer has used so far.
-func (t *Transfer) Transports() []string { return namesOf(t.core.Progress().Routes()) }
-
-func namesOf(routes wire.Routes) (names []string) {
-	for _, route := range transfer.Counted {
-		if routes&route != 0 {
-			names = append(names, route.String())
-		}
-	}
-	return names
-}
+func (t *Transfer) Transports() []string { return t.core.Progress().Routes().Names() }
 
 // run starts a transfer, unless ctx has ended, and waits for it.
 func run(ctx context.Context, start func() (*Transfer, error)) error {
