@@ -1,6 +1,6 @@
 // Package bindings is the flat surface that gopy turns into monarch_rdma._core.
 //
-// The control calls share one convention, whose Python side is `call` in native/hot.c:
+// The control calls share one convention, whose Python side is `call` in native/go.c:
 //
 //   - An argument is a number, a boolean, text, or a JSON document as a string. Bytes, such
 //     as a handle or a user's memory, are an address and a length, which Python keeps valid.

@@ -44,7 +44,7 @@ _PATCHES = {
         # The helpers are unused, need more than the stable ABI, and come with absolute paths.
         (r"(?s)\A.*?(?=^//export bindings_)", _PRELUDE),
         # Every call would release the GIL, from inside Go. Beside a busy thread that costs 5 ms to get
-        # back, and at exit Python ends the thread there, under Go's frames. hot.c releases it for waits.
+        # back, and at exit Python ends the thread there, under Go's frames. go.c releases it for waits.
         (r"^.*_saved_thread.*\n", ""),
     ],
     "build.py": [(r"^(mod\.add_function\(|add_checked\w+\(mod, '(?!bindings_)).*\n", "")],  # the helpers again

@@ -49,8 +49,48 @@ bool is_on_heap(PyObject *tensor, Tensor *t);
 void mark_written(Tensor *t);
 bool declined(void);
 
-// hot.c
+// module.c
+extern struct Known { PyObject *buffer, *action, *future, *modules, *tickets, *pending, *guard; bool naming_allocations; } known;
 void free_object(PyObject *self);
+PyObject *in_python(void *self, PyObject *method, PyObject *const *args, Py_ssize_t count, PyObject *keys);
+#define FAST_METHOD(name, function, doc) {name, (PyCFunction)(void *)function, METH_FASTCALL | METH_KEYWORDS, doc}
+
+// go.c
+void unlink_in_child(void);
+PyObject *link_go(PyObject *module, PyObject *args);
+PyObject *bind_call(PyObject *module, PyObject *function);
+PyObject *wait_for_ticket(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *poll_briefly(PyObject *module, PyObject *ticket);
+PyObject *note_listening(PyObject *module, PyObject *unused);
+PyObject *wait_for_events(PyObject *module, PyObject *unused);
+PyObject *forget_released(PyObject *module, PyObject *exposed);
+
+// future.c
+typedef struct {
+  PyObject_HEAD
+  long long ticket; // zero once it has ended
+  long long size;
+  PyObject *value, *error, *memory, *then;
+} Future;
+
+extern PyType_Spec future_spec;
+bool publish(Future *self, long long ticket, long long state);
+
+// buffer.c
+typedef struct {
+  PyObject_HEAD
+  PyObject *handle;
+} Buffer;
+
+static inline bool handle_of(PyObject *buffer, char **bytes, Py_ssize_t *size) {
+  PyObject *handle = ((Buffer *)buffer)->handle;
+  return handle && PyBytes_Check(handle) && !PyBytes_AsStringAndSize(handle, bytes, size);
+}
+
+extern PyType_Spec buffer_spec;
+
+// action.c
+extern PyType_Spec action_spec;
 
 // survey.c
 PyObject *use_numpy(PyObject *module, PyObject *type);

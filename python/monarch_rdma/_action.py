@@ -31,7 +31,7 @@ class RDMAAction(_batch.Batch):
 
     __slots__ = ()
 
-    # `read_remote` and `write_remote` are in hot.c, which leaves to these all but a flat tensor and an RDMABuffer.
+    # `read_remote` and `write_remote` are in action.c, which leaves to these all but a flat tensor and an RDMABuffer.
 
     def _read_remote(
         self,

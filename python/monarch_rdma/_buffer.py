@@ -55,7 +55,7 @@ class RDMABuffer(hot.Buffer, Handle):
         """What `get_rdma_backend()` returns: the transport between hosts."""
         return get_rdma_backend()
 
-    # `read_into` and `write_from` are in hot.c, which leaves to these whatever it cannot do at once.
+    # `read_into` and `write_from` are in buffer.c, which leaves to these whatever it cannot do at once.
 
     def _read_into(self, dst: LocalMemory, *, timeout: float = 60) -> Future[None]:
         return self._transfer(True, dst, timeout)
@@ -65,7 +65,7 @@ class RDMABuffer(hot.Buffer, Handle):
 
     def _transfer(self, read: bool, local: LocalMemory, timeout: float) -> Future[None]:
         core = _runtime.core or _runtime.start()
-        tried = hot.locate_flat(local)  # hot.c has tried the tensors that it knows
+        tried = hot.locate_flat(local)  # buffer.c has tried the tensors that it knows
         address, size, keeper, _ = tried or locate(local, read)
         gpu = ordinal_of(keeper) if _runtime.gpus else HOST
         future: Future[None]

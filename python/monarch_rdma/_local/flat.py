@@ -51,7 +51,7 @@ def storage_of(tensor: torch.Tensor, size: int) -> Location:
 
 
 def check_tensor(tensor: torch.Tensor) -> None:
-    """Refuses a tensor whose bytes are not its values, or are out of reach. Each kind that hot.c takes passes here."""
+    """Refuses a tensor whose bytes are not its values, or are out of reach. Each kind that _hot takes passes here."""
     if problem := _obstacle(_torch or _meet_torch(), tensor):
         raise ValueError(f"cannot transfer {problem}")
 
