@@ -42,11 +42,7 @@ func (r *route) Cancel(job *transport.Job) {
 }
 
 func (r *route) Start(job *transport.Job) {
-	ctx := context.Background()
-	if owner, ok := job.Observer.(interface{ Root() context.Context }); ok {
-		ctx = owner.Root() // so that the job's transfer hears which routes its copies take
-	}
-	ctx, cancel := context.WithCancelCause(ctx)
+	ctx, cancel := context.WithCancelCause(job.Root)
 	r.running.Store(job, cancel)
 	if !job.OnEnd(func() { r.Cancel(job) }) {
 		r.Cancel(job)

@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"context"
 	"errors"
 	"sync"
 	"sync/atomic"
@@ -66,6 +67,8 @@ type Job struct {
 	Carrier  any // for the transport's own use
 	// Progress, if not nil, goes up by the size of each piece that arrives.
 	Progress *atomic.Int64
+	// Root is for a route that moves the job by transfers of its own, which then count as steps of the job's.
+	Root context.Context
 
 	mu       sync.Mutex
 	next     int    // the first operation that is not wholly cut
