@@ -23,6 +23,7 @@ from . import BufferDroppedError, Future, RDMAAction, RDMABuffer, RDMAError, RDM
 
 __all__: list[str] = []  # verl finds the engine by its name
 
+_FORMAT = 1  # of the buckets and their tables, in docs/formats.md
 _MAX_BUCKET = 32 << 20  # each worker in the chain delays the next by one bucket, so they are kept small
 _TABLE = 64 << 10  # for a bucket's table of contents, which is JSON
 _TABLE_HEAD = 256  # the room in it for all but the pieces
@@ -166,12 +167,17 @@ class _Engine(CheckpointEngine):  # type: ignore[misc]
     def prepare(self) -> dict[str, Any]:
         self.finalize()  # which verl skips after a failure
         self._link = _Link(self._size, self._device, self._timeout)
-        return {"peer": self._link.own}
+        return {"format": _FORMAT, "peer": self._link.own}
 
     @classmethod
     def build_topology(
         cls, actor_wg_world_size: int, rollout_world_size: int, metadata: list[dict[str, Any]]
     ) -> tuple[dict[str, list[Any]], dict[str, list[Any]]]:
+        if (formats := {worker["format"] for worker in metadata}) != {_FORMAT}:
+            raise ValueError(
+                f"this monarch_rdma has buckets of format {_FORMAT}, and the workers' have {sorted(formats)}: "
+                "install the same release on every node"
+            )
         chain = [worker["peer"] for worker in (metadata[0], *metadata[actor_wg_world_size:])]
         if len(sizes := {peer.buckets.size() // 2 for peer in chain}) > 1:
             raise ValueError(f"the workers' buckets differ in size: {sorted(sizes)} bytes")

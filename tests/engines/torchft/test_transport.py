@@ -1,5 +1,6 @@
 """RDMATransport between processes, through the calls that torchft makes."""
 
+import base64
 import collections
 import dataclasses
 import functools
@@ -15,7 +16,7 @@ import torch
 from processes import Process
 from torchft.checkpointing.transport_test import run_multi_recovery_test
 
-from monarch_rdma import BufferDroppedError, PeerUnreachableError, RDMAError, RDMATimeoutError, stats
+from monarch_rdma import BufferDroppedError, PeerUnreachableError, RDMAError, RDMATimeoutError, StateDictBuffer, stats
 from monarch_rdma.torchft import RDMATransport
 
 MINUTE = timedelta(minutes=1)
@@ -224,3 +225,28 @@ def test_bad_input_is_named():
         offer(1, 1, seconds=0)
     with pytest.raises(TypeError, match="cannot pickle 'generator'"):
         transport().send_checkpoint([1], 1, (n for n in ()), MINUTE)
+
+
+# {"w": a transposed matrix that requires grad, "n": 3}
+GOLDEN_PICKLE = "8005951f000000000000007d94288c0177948c0130945d94284b014b0065888794518c016e944b03752e"
+
+
+def test_checkpoint_is_written_as_the_golden_one():
+    source = RDMATransport()
+    source.send_checkpoint([1], 5, {"w": torch.arange(6.0).view(2, 3).T.requires_grad_(), "n": 3}, MINUTE)
+    _, latest = StateDictBuffer.from_bytes(base64.b64decode(source.metadata())).read().get()
+    _, parts = StateDictBuffer.from_bytes(latest["handle"]).read().get()
+    source.shutdown()
+    assert latest["step"] == 5 and list(parts) == ["0", "pickle"]
+    assert parts["0"].tolist() == [[0, 1, 2], [3, 4, 5]] and parts["pickle"].numpy().tobytes().hex() == GOLDEN_PICKLE
+
+
+def test_golden_checkpoint_is_read():
+    pickled = torch.tensor([*bytes.fromhex(GOLDEN_PICKLE)], dtype=torch.uint8)
+    checkpoint = StateDictBuffer({"0": torch.arange(6.0).view(2, 3), "pickle": pickled})
+    notice, healer = StateDictBuffer({"step": 5, "handle": checkpoint.to_bytes()}), RDMATransport()
+    got = healer.recv_checkpoint(0, base64.b64encode(notice.to_bytes()).decode(), 5, MINUTE)
+    healer.shutdown()
+    checkpoint.drop().get()
+    notice.drop().get()
+    assert got["w"].tolist() == [[0, 3], [1, 4], [2, 5]] and got["w"].requires_grad and got["n"] == 3

@@ -188,3 +188,30 @@ def test_bad_input_is_named(chain):
     assert "is too long" in str(sent) and isinstance(got, BufferDroppedError)
     with pytest.raises(ValueError, match="differ in size"):
         chain(0, bucket_size=2 * BUCKET)
+
+
+def test_worker_of_another_format_is_refused(chain):
+    engines = chain(1)
+    trainer, rollout = (engine.prepare() for engine in engines)
+    with pytest.raises(ValueError, match=r"format 1, and the workers' have \[1, 2\]"):
+        type(engines[0]).build_topology(1, 1, [trainer, rollout | {"format": 2}])
+
+
+def test_bucket_of_format_1_is_golden(chain):
+    trainer, rollout = engines = chain(1)
+    offer, taker = metadata = [engine.prepare() for engine in engines]
+    sides = type(trainer).build_topology(1, 1, metadata)
+    for engine, side in zip(engines, sides, strict=True):
+        engine.init_process_group(**{key: values[0] for key, values in side.items()})
+    weights = [("a", torch.tensor([[1, 2, 3]], dtype=torch.uint8)), ("b", torch.tensor(-2.0, dtype=torch.bfloat16))]
+    assert together(trainer.send_weights(weights, global_steps=7), load(rollout))[1] == fingerprints(weights)
+
+    for worker in offer, taker:
+        tables, buckets, _ = worker["peer"]
+        table, bucket = bytearray(1 << 16), bytearray(66)
+        tables[: len(table)].read_into(table).get()
+        buckets[: len(bucket)].read_into(bucket).get()
+        assert worker["format"] == 1 and (bucket[:3], bucket[64:]) == (b"\1\2\3", b"\0\xc0")
+        assert table.rstrip(b" ") == (
+            b'{"step": 7, "last": true, "pieces": [["a", "uint8", [1, 3], 0, 3, 0], ["b", "bfloat16", [], 0, 2, 64]]}'
+        )
