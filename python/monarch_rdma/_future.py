@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator
 from sys import modules
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from . import _native, _runtime
+from . import _native, _runtime, _threads
 from ._errors import RDMAError, from_report
 from ._native import hot
 from ._runtime import pending
@@ -158,6 +158,11 @@ class Future(hot.Future, Generic[T]):
                 done, total = self.progress()
                 how_far = f", at {done} of {total} bytes" if total else ""
                 raise TimeoutError(f"no result after {timeout} s{how_far}; the operation goes on")
+
+    def _wait_at_rest(self) -> None:
+        """For one of our threads, so that an exit does not wait with it."""
+        while ticket := self._ticket:
+            self._collect(lambda *arguments: _threads.rest(hot.wait_for_ticket, *arguments), ticket, _SLICE)
 
     def _collect(self, wait: Callable[..., int], ticket: int, *arguments: float) -> None:
         try:

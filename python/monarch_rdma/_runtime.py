@@ -6,12 +6,10 @@ There are no locks here, so a finalizer or a signal handler can call in at any p
 from __future__ import annotations
 
 import os
-import sys
 import warnings
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from . import _monarch, _native, _stdlib
+from . import _monarch, _native, _stdlib, _threads
 from ._errors import RDMAReadTransferWarning, RDMATcpFallbackWarning, RDMAWriteTransferWarning
 from ._native import hot
 
@@ -66,21 +64,10 @@ def start() -> Core:
     for table in (pending, exposed):
         _stdlib.ctypes.pythonapi.Py_IncRef(_stdlib.ctypes.py_object(table))
     _stdlib.atexit.register(_flush)
-    if start_thread("monarch_rdma", _listen, loaded):  # without it, waiting with get() still works
+    if _threads.start("monarch_rdma", _listen, loaded):  # without it, waiting with get() still works
         core = loaded
         hot.note_listening()
     return loaded
-
-
-def start_thread(name: str, function: Callable[..., None], *arguments: object) -> bool:
-    """Returns False if the process is exiting, or out of threads."""
-    if sys.is_finalizing():  # the thread would never run, and starting it would wait for ever
-        return False
-    try:
-        _stdlib.threading.Thread(target=function, args=arguments, name=name, daemon=True).start()
-    except RuntimeError:
-        return False
-    return True
 
 
 def note_backend(loaded: Core) -> str:
@@ -123,7 +110,7 @@ def _listen(loaded: Core) -> None:
     claim = object()
     if _listening.setdefault(forks, claim) is claim:  # threads that raced in `start` have each made one
         while True:
-            hot.wait_for_events()
+            _threads.rest(hot.wait_for_events)
             deliver_events(loaded)
 
 

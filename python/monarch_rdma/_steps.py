@@ -14,7 +14,7 @@ from collections.abc import Generator
 from contextlib import ExitStack
 from typing import Any, TypeAlias, TypeVar, cast
 
-from . import _runtime, _stdlib
+from . import _runtime, _threads
 from ._errors import RDMACancelledError, RDMAError
 from ._future import Future, promise
 from ._native import imported
@@ -22,10 +22,8 @@ from ._native import imported
 T = TypeVar("T")
 Steps: TypeAlias = Generator[Future[Any], None, T]
 
-_EXIT_PATIENCE = 60  # seconds
-_CANCEL_PATIENCE = 5  # for a step, which may be a user's function that waits for whoever is cancelling
+_CANCEL_PATIENCE = 5  # seconds for a step, which may be a user's function that waits for whoever is cancelling
 _in_a_step: dict[int, Stepped[Any]] = {}  # by thread
-_exit_registered = _exiting = False
 
 
 class Stepped(Future[T]):
@@ -62,7 +60,6 @@ class Stepped(Future[T]):
 
 
 def run_steps(steps: Steps[T], operation: str, handle: bytes) -> Future[T]:
-    global _exit_registered
     began, awaited, modes = time.monotonic(), next(steps), _torch_modes()
     outcome: list[Any] = [None, None]
 
@@ -71,12 +68,12 @@ def run_steps(steps: Steps[T], operation: str, handle: bytes) -> Future[T]:
             raise outcome[1]
         return outcome[0]  # type: ignore[no-any-return]
 
-    def drive(future: Stepped[T], in_caller: bool) -> None:
+    def drive(future: Stepped[T]) -> None:
         try:
             with ExitStack() as stack:
                 for mode in modes:
                     stack.enter_context(mode)
-                outcome[0] = _finish(future, steps, awaited, in_caller)
+                outcome[0] = _finish(future, steps, awaited)
         except BaseException as error:
             outcome[1] = error if isinstance(error, Exception) else RDMAError(f"a step was stopped by {error!r}")
         finally:
@@ -90,11 +87,8 @@ def run_steps(steps: Steps[T], operation: str, handle: bytes) -> Future[T]:
     promised, resolve = promise(result, Stepped)
     future = cast("Stepped[T]", promised)
     future._subject, future._awaited = (operation, handle, began), awaited
-    if not _exit_registered:
-        _stdlib.atexit.register(_before_exit)
-        _exit_registered = True
-    if _exiting or not _runtime.start_thread("monarch_rdma steps", drive, future, False):
-        drive(future, True)
+    if not _threads.start("monarch_rdma steps", drive, future):
+        drive(future)
     return future
 
 
@@ -105,13 +99,11 @@ def within_step(future: Future[T]) -> Future[T]:
     return future
 
 
-def _finish(future: Stepped[T], steps: Steps[T], awaited: Future[Any], in_caller: bool) -> T:
+def _finish(future: Stepped[T], steps: Steps[T], awaited: Future[Any]) -> T:
     while True:
         future._follow(awaited)
-        awaited.exception()
+        awaited._wait_at_rest()
         _in_a_step[get_ident()] = future
-        if _exiting and not in_caller:
-            raise RDMAError("the process began to exit before this operation had ended")
         try:
             awaited = next(steps)
         except StopIteration as end:
@@ -134,14 +126,6 @@ def _torch_modes() -> list[Any]:
     if torch.is_inference_mode_enabled():
         return [torch.inference_mode(), *streams]
     return streams if torch.is_grad_enabled() else [torch.no_grad(), *streams]
-
-
-def _before_exit() -> None:
-    """Lets the steps that have begun end, since a thread that Python stops inside torch aborts the process."""
-    global _exiting
-    _exiting, deadline = True, time.monotonic() + _EXIT_PATIENCE
-    while _in_a_step and time.monotonic() < deadline:
-        time.sleep(0.001)
 
 
 if hasattr(os, "register_at_fork"):

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .. import _runtime, _stdlib
+from .. import _stdlib, _threads
 from .._errors import RDMAError, RDMATimeoutError
 from .._future import Future, promise, seconds
 from .._steps import Steps
@@ -73,13 +73,13 @@ def in_thread(function: Callable[[], T]) -> Future[T]:
 
     def call() -> None:
         try:
-            outcome[:] = function(), None
+            outcome[:] = _threads.rest(function), None
         except BaseException as error:
             outcome[1] = error if isinstance(error, Exception) else RDMAError(f"a step was stopped by {error!r}")
         finally:
             resolve()
 
     future, resolve = promise(result)
-    if not _runtime.start_thread("monarch_rdma lookup", call):
+    if not _threads.start("monarch_rdma lookup", call):
         resolve()
     return future
