@@ -250,6 +250,9 @@ func (p *pool) nextFrame(streams int, limit uint64) *frame {
 	if f.job.Rider != nil && f.isWholeJob() {
 		f.rider, f.job.Rider.Unanswered = f.job.Rider, time.Now()
 	}
+	if f.job.Kind == wire.Read && !f.lone {
+		f.stagger()
+	}
 	return f
 }
 

@@ -61,6 +61,20 @@ func (f *frame) isWholeJob() bool {
 	return size == f.job.Size && len(f.pieces) == len(f.job.Ops)
 }
 
+// stagger moves the first KiB of a long payload to its end.
+//
+// AMD's Zen 3 copies ten times slower if the destination is 1 to 31 bytes further into its page
+// than the source. A tensor starts near the start of a page, and so does a reply in the kernel's
+// buffers, so the short heads of replies would often make it so.
+func (f *frame) stagger() {
+	const shift, worthwhile = 1 << 10, 32 << 10
+	if first := &f.pieces[0]; first.Size >= worthwhile && len(f.pieces) < wire.MaxRanges {
+		moved := *first
+		moved.Size, first.Skip, first.Size = shift, first.Skip+shift, first.Size-shift
+		f.pieces = append(f.pieces, moved)
+	}
+}
+
 // encode readies the request, from its first byte. A piece that has already
 // failed asks for nothing.
 func (f *frame) encode(epoch, sequence uint64) {
