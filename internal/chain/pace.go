@@ -59,12 +59,13 @@ func (p *Pace) Limits(_ time.Duration, total, blockSize int64, members int, patc
 	}
 	// Every member delays the chain by a few batches' time, so a batch is a small share
 	// of the whole. It still lasts long enough to be worth its messages.
-	share := float64(total)
+	// A lone member delays nobody, so its batches may grow as fast as its bytes arrive.
+	share, growth := float64(total), 1.0
 	if members > 1 {
-		share /= 128 * float64(members)
+		share, growth = share/(128*float64(members)), 1.0/8
 	}
 	share = max(share, min(4*share, cheapBatch))
-	b := min(max(share, rate*shortestBatch.Seconds()), rate*longestBatch.Seconds(), float64(p.arrived)/8)
+	b := min(max(share, rate*shortestBatch.Seconds()), rate*longestBatch.Seconds(), float64(p.arrived)*growth)
 	b = max(b, float64(blockSize), 1)
 	if patches {
 		b *= 8

@@ -25,6 +25,14 @@ func TestPaceSoonReachesItsLimitsOnAFastLink(t *testing.T) {
 	}
 }
 
+func TestLoneMemberReachesFullBatchesSooner(t *testing.T) {
+	lone, _ := feed(new(Pace), 8<<20, 140e9, 50e9, 1)
+	chained, _ := feed(new(Pace), 8<<20, 140e9, 50e9, 2)
+	if lone != maxBatch || chained > maxBatch/4 {
+		t.Fatalf("batches of %d alone, and %d in a chain", lone, chained)
+	}
+}
+
 func TestPaceKeepsLittleInFlightUnlessTheTripIsLong(t *testing.T) {
 	var p Pace
 	if batch, window := feed(&p, 20e6, 50e6, 25e6, 8); batch > cheapBatch || window > 512<<10 {

@@ -38,6 +38,7 @@ type item struct {
 	scratchAt  int64
 
 	answer wire.Block
+	hashed bool // the answer has the owner's hash
 	// relayed is its patch, for other replicas. It is kept even if it did not fit here.
 	relayed []byte
 	// read is where it has been read to, or nil if that is the store.
@@ -66,7 +67,7 @@ type lane struct {
 }
 
 func (f *fill) laneOf(it *item) lane {
-	if it.peer != nil || f.offer == nil && !it.patch && !f.narrowed(it) {
+	if it.peer != nil || !f.offer.hasTakers() && !it.patch && !f.narrowed(it) {
 		return lane{it.peer, -1, it.patch}
 	}
 	return lane{nil, it.rank, false}
@@ -173,6 +174,7 @@ func (f *fill) ask(ctx context.Context, l lane, items []*item, small bool) (answ
 	case l.rank >= 0:
 		return f.askOwner(ctx, &f.ranks[l.rank], items, small)
 	}
+	f.noteStarved(false)
 	return answer{Blocks: wire.Blocks{All: make([]wire.Block, len(items))}}, nil
 }
 
@@ -184,6 +186,7 @@ func (f *fill) accept(ctx context.Context, l lane, reply *answer, items []*item)
 	var inline int64
 	for i, it := range items {
 		it.answer, it.read, inline = reply.All[i], nil, inline+int64(len(reply.All[i].Data))
+		it.hashed = f.offer != nil && (l.peer != nil || l.rank >= 0)
 		if !it.answerFits() {
 			return fmt.Errorf("%w: a block in a form that was not asked for", wire.ErrProtocol)
 		}
@@ -226,10 +229,8 @@ func (f *fill) askOwner(ctx context.Context, r *rank, items []*item, small bool)
 	carry := r.byTCP && small
 	request := wire.Prepare{Hash: f.offer != nil, Blocks: make([]wire.OwnedBlock, len(items))}
 	for i, it := range items {
-		request.Blocks[i] = wire.OwnedBlock{
-			Buffer: f.bufferOf(it).Range, ItemSize: it.fromSize, From: uint8(it.casts.from), To: uint8(it.casts.via), Inline: f.narrowed(it) || carry,
-			BlockView: wire.BlockView{Offset: it.offsets[inOwner], Shape: it.shape, Strides: it.strides[inOwner]},
-		}
+		request.Blocks[i] = it.owned(f.bufferOf(it))
+		request.Blocks[i].Inline = f.narrowed(it) || carry
 		if it.patch {
 			request.Blocks[i].Base = r.base
 		}

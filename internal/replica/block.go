@@ -49,6 +49,14 @@ func (b *block) view(where int) stride.View {
 	return stride.View{Offset: b.offsets[where], Strides: b.strides[where]}
 }
 
+// owned names the block to its owner, which has it in that buffer.
+func (b *block) owned(buffer *wire.Handle) wire.OwnedBlock {
+	return wire.OwnedBlock{
+		Buffer: buffer.Range, ItemSize: b.fromSize, From: uint8(b.casts.from), To: uint8(b.casts.via),
+		BlockView: wire.BlockView{Offset: b.offsets[inOwner], Shape: b.shape, Strides: b.strides[inOwner]},
+	}
+}
+
 // cutter cuts moves into blocks. Replicas that take the same elements get the same blocks,
 // wherever they put them.
 type cutter struct {

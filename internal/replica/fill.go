@@ -166,7 +166,11 @@ func (f *fill) limits(paced bool) (batch, window int64) {
 	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	return f.pace.Limits(time.Since(f.began), f.total, f.plan.blockSize, max(f.members, 1), f.patchy)
+	members := max(f.members, 1)
+	if f.offer.hasTakers() { // which may come before the owner's word of them
+		members = max(members, 2)
+	}
+	return f.pace.Limits(time.Since(f.began), f.total, f.plan.blockSize, members, f.patchy)
 }
 
 // takeAll brings those of a wave's blocks that are not here yet, in order and in batches. Each

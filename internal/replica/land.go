@@ -35,7 +35,7 @@ func (f *fill) land(it *item) error {
 	case it.peer == nil:
 		return f.landUncast(it)
 	}
-	if f.offer != nil { // so the answer has a hash
+	if it.hashed {
 		if err := it.check(bytes); err != nil {
 			return err
 		}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"monarch_rdma/internal/chain"
@@ -20,23 +21,28 @@ const maxRelayed = 16 << 20
 // Nothing keeps them as they are: the user may change them, and the next fill overwrites
 // them. A replica that takes one checks it against the owner's hash.
 type offer struct {
+	host    Host
 	round   uint64
-	owner   *wire.Owner // that keeps the round
+	ranks   []rank      // the first one's owner keeps the round
 	report  wire.Report // what stays the same in each
 	plan    *plan
 	where   int
 	exposed *exposed
 
-	mu      sync.Mutex
-	blocks  []offered
-	patched []int // the blocks whose patches are kept, oldest first
-	kept    int
-	changed chan struct{} // closed by the next change, or nil if nobody waits
-	ended   bool
+	taken atomic.Bool // another replica has asked for blocks
+
+	mu       sync.Mutex
+	blocks   []offered
+	unhashed []int // the blocks that have landed with no hash, and whose hashes have not been asked for
+	hashers  int   // goroutines that are asking
+	patched  []int // the blocks whose patches are kept, oldest first
+	kept     int
+	changed  chan struct{} // closed by the next change, or nil if nobody waits
+	ended    bool
 }
 
 type offered struct {
-	landed bool
+	ready bool // it has landed, and its hash is known
 	// hasPatch is set if it came as a patch. That is nil once it has been let go.
 	hasPatch bool
 	hash     uint64
@@ -50,7 +56,10 @@ func (o *offer) add(items []*item) {
 		return
 	}
 	for _, it := range items {
-		o.blocks[it.index] = offered{landed: true, hasPatch: it.relayed != nil, hash: it.answer.Hash}
+		o.blocks[it.index] = offered{ready: it.hashed, hasPatch: it.relayed != nil, hash: it.answer.Hash}
+		if !it.hashed {
+			o.unhashed = append(o.unhashed, it.index)
+		}
 		if it.relayed != nil { // copied, or it would keep its whole reply alive
 			o.blocks[it.index].patch, o.patched, o.kept = slices.Clone(it.relayed), append(o.patched, it.index), o.kept+len(it.relayed)
 		}
@@ -59,6 +68,7 @@ func (o *offer) add(items []*item) {
 		oldest := &o.blocks[o.patched[0]]
 		o.kept, oldest.patch = o.kept-len(oldest.patch), nil
 	}
+	o.startHashers()
 	o.wake()
 }
 
@@ -73,16 +83,16 @@ func (o *offer) wake() {
 func (o *offer) end() {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	o.ended, o.blocks, o.patched = true, nil, nil
+	o.ended, o.blocks, o.patched, o.unhashed = true, nil, nil, nil
 	o.wake()
 }
 
-// await returns some blocks once all have landed, or none if that takes long. It reports false if the offer has ended.
+// await returns some blocks once all are ready, or none if that takes long. It reports false if the offer has ended.
 func (o *offer) await(ctx context.Context, indexes []int) (blocks []offered, waited, ok bool) {
 	var expired <-chan time.Time
 	for {
 		o.mu.Lock()
-		for !o.ended && len(blocks) < len(indexes) && o.blocks[indexes[len(blocks)]].landed {
+		for !o.ended && len(blocks) < len(indexes) && o.blocks[indexes[len(blocks)]].ready {
 			blocks = append(blocks, o.blocks[indexes[len(blocks)]])
 		}
 		if o.changed == nil {
@@ -119,6 +129,7 @@ func (o *offer) answer(ctx context.Context, s *Server, request *wire.Take) (wire
 	if len(indexes) > wire.MaxBlocks || size > wire.MaxBlockBytes {
 		return wire.BadRequest, nil
 	}
+	o.noteTaker()
 	landed, waited, ok := o.await(ctx, indexes)
 	if !ok {
 		return wire.Unknown, nil

@@ -66,7 +66,7 @@ func (f *fill) join(view *session.View) {
 		}
 	}
 	report.Round = xxh3.Hash(name) | 1
-	f.offer = f.startOffering(f.target, first.Owner, report)
+	f.offer = f.startOffering(f.target, f.ranks, report)
 }
 
 // tell sends the owner a request in the background, and does not care what comes of it.
@@ -106,7 +106,9 @@ const maxFailures = 3
 
 // runShared fills from the sources that the owner names, and from others whenever it does.
 func (f *fill) runShared(ctx context.Context) error {
+	began := time.Now()
 	sources, err := f.report(ctx, 0, 0)
+	f.noteRoundTrip(began)
 	for failures := 0; err == nil; {
 		before := f.arrived
 		err = f.runFrom(ctx, &sources, failures >= maxFailures)

@@ -27,7 +27,7 @@ type sharing struct {
 }
 
 // startOffering makes the offer of a round, in place of any other.
-func (r *Replica) startOffering(s *store, owner *wire.Owner, report wire.Report) *offer {
+func (r *Replica) startOffering(s *store, ranks []rank, report wire.Report) *offer {
 	if err := r.listen(); err != nil && !r.sharing.warned {
 		r.sharing.warned = true
 		r.host.Log(slog.LevelWarn, "a replica cannot serve others, and only reads: %v", err)
@@ -38,7 +38,7 @@ func (r *Replica) startOffering(s *store, owner *wire.Owner, report wire.Report)
 	r.sharing.serving.Store(r.state.exposed != nil)
 	report.Contact = r.sharing.contact
 	o := &offer{
-		round: report.Round, owner: owner, report: report, plan: r.plan, where: s.where, exposed: s.exposed,
+		host: r.host, round: report.Round, ranks: ranks, report: report, plan: r.plan, where: s.where, exposed: s.exposed,
 		blocks: make([]offered, len(r.plan.blocks)),
 	}
 	r.setOffer(o)
@@ -73,7 +73,7 @@ func (r *Replica) setOffer(o *offer) {
 func (r *Replica) stopOffering() {
 	if o := r.sharing.offer; o != nil {
 		r.setOffer(nil)
-		r.tell(o.owner, wire.QuitMethod, o.report)
+		r.tell(o.ranks[0].owner, wire.QuitMethod, o.report)
 	}
 }
 

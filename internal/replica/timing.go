@@ -5,6 +5,9 @@ import "time"
 const (
 	// fastRate, in bytes a second, is a plain read that finding and applying patches will not beat.
 	fastRate = 8e9
+	// A first fill also connects and touches new pages, which can make it coldFactor times slower.
+	// That matters only if it has still gone above nearRate.
+	coldFactor, nearRate = 3, 1e9
 	// tooShort is a fill whose time says more of the machine's load than of its route.
 	tooShort = 20 * time.Millisecond
 	// retryAfter is how many fills go without patches before those get another try.
@@ -15,13 +18,14 @@ const (
 type timing struct {
 	plain, patched time.Duration // zero until there has been one
 	sincePatched   int
+	warm           bool // plain is not that of the first fill
 }
 
 func (t *timing) note(took time.Duration, patched bool) {
 	if patched {
 		t.patched, t.sincePatched = took, 0
 	} else {
-		t.plain, t.sincePatched = took, t.sincePatched+1
+		t.plain, t.sincePatched, t.warm = took, t.sincePatched+1, t.plain > 0
 	}
 }
 
@@ -29,5 +33,9 @@ func (t *timing) wantsPatches(size int64) bool {
 	if t.plain < tooShort {
 		return true
 	}
-	return float64(size)/t.plain.Seconds() < fastRate && (t.patched < t.plain || t.sincePatched >= retryAfter)
+	rate := float64(size) / t.plain.Seconds()
+	if !t.warm && rate > nearRate && t.patched > t.plain/coldFactor {
+		return false
+	}
+	return rate < fastRate && (t.patched < t.plain || t.sincePatched >= retryAfter)
 }

@@ -1,6 +1,7 @@
 package rdma_test
 
 import (
+	"context"
 	"io"
 	"net"
 	"net/rpc"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"monarch_rdma/internal/link"
 	"monarch_rdma/internal/wire"
 	"monarch_rdma/pkg/rdma"
 )
@@ -253,6 +255,24 @@ func (r *ration) awaitEnd(t testing.TB) {
 
 func (r *ration) tap() tap {
 	return tap{passes: func(request wire.Message) bool {
-		return wire.Method(request.Code) != wire.PrepareMethod || r.left.Add(-1) >= 0
+		return takeAtOnce(request) && (wire.Method(request.Code) != wire.PrepareMethod || r.left.Add(-1) >= 0)
 	}}
+}
+
+// takeAtOnce passes every request. It is a replica's first taker, so that has its owner prepare every batch.
+func takeAtOnce(request wire.Message) bool {
+	report, err := wire.ParseReport(request.Body)
+	if wire.Method(request.Code) != wire.ReportMethod || err != nil || report.Done > 0 || report.Contact.Owner == nil {
+		return true
+	}
+	peer := link.NewPeer(report.Contact.Owner, false)
+	defer peer.Close()
+	client := link.NewClient(peer, wire.BlockService, wire.MaxBlockReply)
+	defer client.Close()
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	defer cancel()
+	if caller, err := client.Connect(ctx); err == nil { // or the replica has gone
+		_, _ = caller.Call(ctx, wire.TakeMethod, (&wire.Take{Contact: report.Contact.Range, Round: report.Round}).Append(nil))
+	}
+	return true
 }

@@ -269,7 +269,7 @@ func FuzzReplica(f *testing.F) {
 	f.Fuzz(func(t *testing.T, which uint8, patches bool, status uint8, at uint16, patch []byte, cut bool) {
 		var armed atomic.Bool
 		n, chosen := newNearby(t), methods[int(which)%len(methods)]
-		hostile := tap{damage: func(method wire.Method, reply *wire.Message) {
+		hostile := tap{passes: takeAtOnce, damage: func(method wire.Method, reply *wire.Message) {
 			if method != chosen || !armed.Load() {
 				return
 			}

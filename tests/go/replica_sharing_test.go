@@ -7,12 +7,15 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"monarch_rdma/internal/shard"
+	"monarch_rdma/internal/wire"
 	"monarch_rdma/pkg/rdma"
 )
 
@@ -131,6 +134,52 @@ func TestReplicaThatJoinsLateOrIsBehindTakesNothingOld(t *testing.T) {
 		require.Equal(r, rdma.ReplicaStats{FromOwners: job.size()}, late.pull(2*era).ReplicaStats)
 		require.Equal(r, rdma.ReplicaStats{FromReplicas: job.size()}, behind.fetchAndApply(2*era).ReplicaStats)
 		ahead.pull(2 * era)
+	})
+}
+
+func TestOwnerHashesOnlyOnceAReplicaHasATaker(t *testing.T) {
+	onPlainNetworks(t, func(r *rig) {
+		var hashed atomic.Int64
+		counter := tap{passes: func(request wire.Message) bool {
+			if wire.Method(request.Code) == wire.PrepareMethod {
+				for _, b := range must(wire.ParsePrepare(request.Body)).Blocks {
+					hashed.Add(shard.Elements(b.Shape) * b.ItemSize)
+				}
+			}
+			return true
+		}}
+		job, holders := train(layers(12, 1, 2), 0, r.owner), r.processes(2) // more than one request has room for
+		first := holders[0].followAt(job, counter.beforeModel(r, job.model), job.state(form{}))
+		require.Equal(r, job.size(), first.pull(0).FromOwners)
+		require.Zero(r, hashed.Load())
+		require.Positive(r, holders[1].follow(job, form{}).pull(0).FromReplicas)
+		require.Eventually(r, func() bool { return hashed.Load() == job.size() }, patience, time.Millisecond)
+	})
+}
+
+func TestReplicaThatGetsNoTrueHashesIsGoneRound(t *testing.T) {
+	onPlainNetworks(t, func(r *rig) {
+		holders := r.processes(2)
+		for _, spoil := range []func(reply *wire.Message){
+			func(reply *wire.Message) { reply.Code, reply.Body = byte(wire.Unknown), nil },
+			func(reply *wire.Message) { reply.Body = (&wire.Blocks{}).Encode() },
+			func(reply *wire.Message) {
+				blocks := must(wire.ParseBlocks(reply.Body))
+				blocks.All[0].Hash++
+				reply.Body = blocks.Encode()
+			},
+		} {
+			spoiler := tap{damage: func(method wire.Method, reply *wire.Message) {
+				if method == wire.PrepareMethod {
+					spoil(reply)
+				}
+			}}
+			job := train(layers(3, 1, 2), 0, r.owner)
+			engines := []*engine{holders[0].followAt(job, spoiler.beforeModel(r, job.model), job.state(form{})), holders[1].follow(job, form{})}
+			engines[0].pull(0)
+			require.Positive(r, engines[1].pull(0).FromOwners)
+			closeAll(engines)
+		}
 	})
 }
 
