@@ -16,6 +16,7 @@ from datetime import timedelta
 from typing import Any
 
 try:
+    import numpy
     import torch
     from torchft.checkpointing import CheckpointTransport
 except ImportError as _error:
@@ -129,6 +130,12 @@ def _take_apart(state: Any, snapshot: bool) -> dict[str, torch.Tensor]:
     return pickler.parts | {_PICKLE: torch.frombuffer(bytearray(file.getbuffer()), dtype=torch.uint8)}
 
 
+def _host_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """numpy asks for huge pages, and torch does not. That halves the time of a copy into new memory."""
+    memory = torch.from_numpy(numpy.empty(tensor.nbytes, numpy.uint8)).untyped_storage()
+    return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(memory, 0, tensor.shape).copy_(tensor)
+
+
 class _Pickler(pickle.Pickler):
     """Collects the plain tensors, also those inside a parameter, a DTensor or any other object."""
 
@@ -146,7 +153,8 @@ class _Pickler(pickle.Pickler):
         if id(obj) not in self._seen:
             # Dimensions travel in memory's order: a fused optimizer needs its state laid out as its parameters.
             key, order = str(len(self.parts)), sorted(range(obj.ndim), key=obj.stride, reverse=True)
-            self.parts[key] = obj.detach().resolve_conj().resolve_neg().permute(order).to("cpu", copy=self._snapshot)
+            part = obj.detach().resolve_conj().resolve_neg().permute(order)
+            self.parts[key] = part if part.is_cpu and not self._snapshot else _host_copy(part)
             self._seen[id(obj)] = obj, (key, [order.index(dim) for dim in range(obj.ndim)], obj.requires_grad)
         return self._seen[id(obj)][1]
 

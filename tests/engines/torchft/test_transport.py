@@ -218,6 +218,22 @@ def test_snapshot_is_of_the_moment_of_the_send():
     assert heal(transport(True).metadata(), 1) == {1}
 
 
+def test_snapshot_takes_any_dtype_and_layout():
+    grid = torch.arange(24.0).view(4, 6)
+    sent = [
+        grid.T,
+        grid[::2, 1::2].bfloat16(),
+        grid > 5,
+        (grid * 1j).conj(),
+        grid[:0],
+        grid[1, 1],
+        grid[0].expand(3, 6),
+    ]
+    transport(True).send_checkpoint([1], 1, sent, MINUTE)
+    got = transport().recv_checkpoint(0, transport(True).metadata(), 1, MINUTE)
+    torch.testing.assert_close(got, sent, rtol=0, atol=0)
+
+
 def test_bad_input_is_named():
     with pytest.raises(ValueError, match="replica 0 does not use an RDMATransport"):
         heal("<n/a>", 1)  # as from a PGTransport
