@@ -57,7 +57,7 @@ def traced(run: Run, route: str) -> Iterator[Result]:
 def _traced(run: Run, route: str, model: Llama) -> Iterator[Result]:
     engine, wanted = Engine(model), expected(model, "bfloat16")
     ways = {"live tensors": (0, True), "a snapshot": (1, True)}  # a second snapshot would be a base for deltas
-    if route == "tcp":  # where sharing has the owner hash each block
+    if route == "tcp":  # where a replica that shares paces its batches
         ways["a snapshot, share=False"] = (1, False)
     for way, (snapshots, share) in ways.items():
         name = f"{_PULL}, {model.width} wide, from {way}"
