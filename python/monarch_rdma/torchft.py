@@ -133,7 +133,7 @@ def _take_apart(state: Any, snapshot: bool) -> dict[str, torch.Tensor]:
 def _host_copy(tensor: torch.Tensor) -> torch.Tensor:
     """numpy asks for huge pages, and torch does not. That halves the time of a copy into new memory."""
     memory = torch.from_numpy(numpy.empty(tensor.nbytes, numpy.uint8)).untyped_storage()
-    return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(memory, 0, tensor.shape).copy_(tensor)
+    return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(memory).view(tensor.shape).copy_(tensor)
 
 
 class _Pickler(pickle.Pickler):
