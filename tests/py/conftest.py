@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -10,6 +11,9 @@ from support import ROUTES, Peer, settings_for
 NEEDS = {"test_verbs.py": "RDMA_TEST_GUEST", "test_gpu.py": "RDMA_TEST_GPU", "test_standins.py": "RDMA_TEST_STANDINS"}
 NEEDS["test_fabrics.py"] = "RDMA_TEST_STANDINS"
 collect_ignore = [name for name, variable in NEEDS.items() if not os.environ.get(variable)]
+
+# pytest goes through all loggers with no lock, and fails if our thread makes this one meanwhile, for its first line.
+logging.getLogger("monarch_rdma")
 
 
 @pytest.fixture(scope="session", autouse=True)
