@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"context"
 	"errors"
 	"sync/atomic"
 	"time"
@@ -35,7 +36,7 @@ func (r *Run) launch(g group, c route.Choice, retries int, chosen wire.Routes, c
 	job := &a.job
 	job.Kind, job.Offers, job.Size, job.Retries = g.kind, g.offers, g.size, retries
 	job.Ops = g.routes.Adapt(c, chosen, g.kind, g.ops)
-	job.Observer, job.Progress, job.Root = a, &r.transfer.Progress().Done, r.transfer.Root()
+	job.Observer, job.Progress = a, &r.transfer.Progress().Done
 	r.transfer.Progress().Take(chosen)
 	if cause := r.transfer.Join(a); cause != nil {
 		r.transfer.Release(r.failAll(g, cause)...)
@@ -54,6 +55,9 @@ func (a *attempt) Abort(cause error) {
 
 // Help implements [transfer.Part].
 func (a *attempt) Help(limit time.Duration) { a.conn.Help(&a.job, limit) }
+
+// Root implements [transport.Observer].
+func (a *attempt) Root() context.Context { return a.run.transfer.Root() }
 
 // maxQuick is the most bytes that may arrive within a brief poll.
 const maxQuick = 64 << 10

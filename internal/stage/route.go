@@ -42,7 +42,7 @@ func (r *route) Cancel(job *transport.Job) {
 }
 
 func (r *route) Start(job *transport.Job) {
-	ctx, cancel := context.WithCancelCause(job.Root)
+	ctx, cancel := context.WithCancelCause(job.Observer.Root())
 	r.running.Store(job, cancel)
 	if !job.OnEnd(func() { r.Cancel(job) }) {
 		r.Cancel(job)

@@ -51,6 +51,8 @@ type Failure struct {
 // memory. It is called with no lock of the job's or the transport's held.
 type Observer interface {
 	JobEnded(failures map[*Op]Failure)
+	// Root is for a route that moves the job by transfers of its own, which then count as steps of the job's.
+	Root() context.Context
 }
 
 // Job is operations of one kind on one owner. A transport cuts it into pieces
@@ -67,8 +69,6 @@ type Job struct {
 	Carrier  any // for the transport's own use
 	// Progress, if not nil, goes up by the size of each piece that arrives.
 	Progress *atomic.Int64
-	// Root is for a route that moves the job by transfers of its own, which then count as steps of the job's.
-	Root context.Context
 
 	mu       sync.Mutex
 	next     int    // the first operation that is not wholly cut
