@@ -7,6 +7,7 @@ const (
 	maxWindow = 64 << 20
 	// cheapBatch is the size at which a batch's bytes cost a core as much as its messages do.
 	cheapBatch = 256 << 10
+	fastLink   = 500e6 // bytes a second
 
 	shortestBatch = 150 * time.Microsecond
 	longestBatch  = 10 * time.Millisecond
@@ -52,20 +53,24 @@ func (p *Pace) RoundTrip(d time.Duration) {
 // Limits returns the most bytes for a batch, up to 8 MiB, and for all batches in
 // flight, up to 64 MiB. Whatever they are, the caller allows one block to a batch
 // and two batches in flight.
-func (p *Pace) Limits(_ time.Duration, total, blockSize int64, members int, patches bool) (batch, window int64) {
+func (p *Pace) Limits(now time.Duration, total, blockSize int64, members int, patches bool) (batch, window int64) {
 	rate := 0.0
 	if p.span > 0 {
 		rate = p.bytes / p.span
 	}
 	// Every member delays the chain by a few batches' time, so a batch is a small share
 	// of the whole. It still lasts long enough to be worth its messages.
-	// A lone member delays nobody, so its batches may grow as fast as its bytes arrive.
-	share, growth := float64(total), 1.0
+	share := float64(total)
 	if members > 1 {
-		share, growth = share/(128*float64(members)), 1.0/8
+		share /= 128 * float64(members)
 	}
 	share = max(share, min(4*share, cheapBatch))
-	b := min(max(share, rate*shortestBatch.Seconds()), rate*longestBatch.Seconds(), float64(p.arrived)*growth)
+	// An early rate may be a burst, so batches grow slowly. A lone member on a fast link cannot afford that.
+	proven := float64(p.arrived) / 8
+	if members == 1 && float64(p.arrived) > fastLink*now.Seconds() {
+		proven = float64(p.arrived)
+	}
+	b := min(max(share, rate*shortestBatch.Seconds()), rate*longestBatch.Seconds(), proven)
 	b = max(b, float64(blockSize), 1)
 	if patches {
 		b *= 8

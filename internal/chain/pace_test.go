@@ -25,7 +25,7 @@ func TestPaceSoonReachesItsLimitsOnAFastLink(t *testing.T) {
 	}
 }
 
-func TestLoneMemberReachesFullBatchesSooner(t *testing.T) {
+func TestLoneMemberOnAFastLinkReachesFullBatchesSooner(t *testing.T) {
 	lone, _ := feed(new(Pace), 8<<20, 140e9, 50e9, 1)
 	chained, _ := feed(new(Pace), 8<<20, 140e9, 50e9, 2)
 	if lone != maxBatch || chained > maxBatch/4 {
