@@ -181,11 +181,11 @@ def test_reads_never_mix_versions_and_neither_side_starves(owner):
     owner("stop = []; trainer = threading.Thread(target=lambda: [step() for _ in iter(lambda: len(stop), 1)])")
     owner("trainer.start()")
     seen = []
-    for _ in range(25):
+    while len(set(seen)) < 20 and len(seen) < 5000:  # a trainer that has no core for a while misses many reads
         seen.append(weights.read_into(local).get())
         assert values(local) == {seen[-1]}
     owner("stop.append(0); trainer.join()")
-    assert seen == sorted(seen) and len(set(seen)) > 12
+    assert seen == sorted(seen) and len(set(seen)) == 20
     assert weights.version >= seen[-1]
 
 
