@@ -166,6 +166,13 @@ func parseAnswer(body []byte) (answer, error) {
 	return answer{blocks, body}, err
 }
 
+func (a *answer) checkCount(asked int) error {
+	if len(a.All) != asked {
+		return fmt.Errorf("%w: %d blocks in answer to %d", wire.ErrProtocol, len(a.All), asked)
+	}
+	return nil
+}
+
 // ask has the bytes of a small batch come in the reply, where that is allowed.
 func (f *fill) ask(ctx context.Context, l lane, items []*item, small bool) (answer, error) {
 	switch {
@@ -180,8 +187,8 @@ func (f *fill) ask(ctx context.Context, l lane, items []*item, small bool) (answ
 
 // accept gives each item its part of a reply.
 func (f *fill) accept(ctx context.Context, l lane, reply *answer, items []*item) error {
-	if len(reply.All) != len(items) {
-		return fmt.Errorf("%w: %d blocks in answer to %d", wire.ErrProtocol, len(reply.All), len(items))
+	if err := reply.checkCount(len(items)); err != nil {
+		return err
 	}
 	var inline int64
 	for i, it := range items {

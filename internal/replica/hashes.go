@@ -2,7 +2,6 @@ package replica
 
 import (
 	"context"
-	"fmt"
 	"log/slog"
 
 	"monarch_rdma/internal/panics"
@@ -82,9 +81,9 @@ func (o *offer) askForHashes(indexes []int) (_ []wire.Block, err error) {
 	if err != nil {
 		return nil, err
 	}
-	reply, err := wire.ParseBlocks(body)
-	if err == nil && len(reply.All) != len(indexes) {
-		err = fmt.Errorf("%w: %d blocks in answer to %d", wire.ErrProtocol, len(reply.All), len(indexes))
+	reply, err := parseAnswer(body)
+	if err != nil {
+		return nil, err
 	}
-	return reply.All, err
+	return reply.All, reply.checkCount(len(indexes))
 }
